@@ -227,7 +227,7 @@ async def queue_manager(data: Path, settings: Settings) -> AsyncIterator[None]:
             name if is_edge else "",
         )
         server = serving(
-            endpoint, served, trust, router, False, partial(http.serve, identity, endpoint)
+            endpoint, served, trust, router, False, partial(http.protocol, identity, endpoint)
         )
         dispatcher = await stack.enter_async_context(server)
         if uplink:

@@ -18,11 +18,11 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any, cast
 
 from waypost.client.loop_thread import Job, LoopThread
-from waypost.client.message import Message, received
+from waypost.client.message import Message, Outbound, received
 from waypost.client.pool import Sessions
 from waypost.client.protocol import SessionState, Step
 from waypost.client.reading import Read, acknowledging, log_doubt
-from waypost.client.sending import Outbound, lane_for, sending
+from waypost.client.sending import lane_for, sending
 from waypost.model.errors import MQError, in_doubt
 from waypost.model.limits import KIB
 from waypost.model.messages import message_id

@@ -14,6 +14,8 @@ from waypost.wire.messages import pack_options, unpack_options, unpack_propertie
 
 T = TypeVar("T")
 Body = bytes | bytearray | memoryview | str
+Outbound = tuple[bytes, bytes]
+"""A body and its serialised properties."""
 
 
 class LockHolder(Protocol):
@@ -149,7 +151,7 @@ class Message:
         return self._holder._settle(self, verdict, delay)
 
 
-def outbound(item: Message | Body, options: Mapping[str, object] = {}) -> tuple[bytes, bytes]:
+def outbound(item: Message | Body, options: Mapping[str, object] = {}) -> Outbound:
     """The body and the serialised properties to send. Options override a message's own."""
     if type(item) is bytes and not options:
         body, packed = item, b""

@@ -10,10 +10,10 @@ from typing import Any, Self, Unpack
 from waypost.client import tracing
 from waypost.client.connection import RetryDeadline
 from waypost.client.consumer import Consumer
-from waypost.client.message import Body, Message, outbound, received
+from waypost.client.message import Body, Message, Outbound, outbound, received
 from waypost.client.pool import Sessions
 from waypost.client.reading import Read, acknowledging, log_doubt
-from waypost.client.sending import Outbound, Pipeline, Sender
+from waypost.client.sending import Pipeline, Sender
 from waypost.client.session import Answer, Session
 from waypost.client.transaction import Enlistable, Transaction
 from waypost.client.unclaimed import Unclaimed

@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from waypost.client.message import Outbound
 from waypost.client.pool import Sessions
 from waypost.client.session import Answer, Session
 from waypost.model import limits, values
@@ -16,9 +17,6 @@ from waypost.model.messages import message_id
 from waypost.model.names import fans_out
 from waypost.v1 import messaging_pb2 as pb
 from waypost.wire.messages import unpack_refusal
-
-Outbound = tuple[bytes, bytes]
-"""A body and its serialised properties."""
 
 _WINDOW = 3
 

@@ -5,17 +5,15 @@ All of it is off until the program has set a tracer provider, and so has importe
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from typing import Any
 
-from waypost.client.message import Message
+from waypost.client.message import Message, Outbound
 from waypost.model.errors import MQError
 from waypost.model.messages import TRACE_HEADERS
 from waypost.version import version
 from waypost.wire.messages import pack_options, unpack_options, unpack_properties
-
-_Outbound = tuple[bytes, bytes]
 
 
 def _tracer() -> Any:
@@ -56,10 +54,10 @@ class Sending:
             _propagator().inject(self._headers)
         self._with_headers = lru_cache(maxsize=16)(self._add_headers)
 
-    def traced(self, outbound: Callable[..., _Outbound]) -> Callable[..., _Outbound]:
+    def traced(self, outbound: Callable[..., Outbound]) -> Callable[..., Outbound]:
         """Makes `outbound` also put this span's context in each message."""
 
-        def with_context(item: object, *options: Any) -> _Outbound:
+        def with_context(item: object, *options: Any) -> Outbound:
             body, packed = outbound(item, *options)
             return body, self._with_headers(packed, bool(getattr(item, "_system", b"")))
 
@@ -81,14 +79,15 @@ class Sending:
         return packed
 
 
-_UNTRACED = Sending()
+_UNTRACED = nullcontext(Sending())
+
+
+def sending(destination: str) -> AbstractContextManager[Sending]:
+    return _send_span(tracer, destination) if (tracer := _tracer()) else _UNTRACED
 
 
 @contextmanager
-def sending(destination: str) -> Iterator[Sending]:
-    if not (tracer := _tracer()):
-        yield _UNTRACED
-        return
+def _send_span(tracer: Any, destination: str) -> Iterator[Sending]:
     from opentelemetry.trace import SpanKind
 
     name, attributes = f"send {destination}", _attributes("send", destination)

@@ -6,10 +6,10 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any, Self
 
-from waypost.client.message import Message, received
+from waypost.client.message import Message, Outbound, received
 from waypost.client.pool import Sessions
 from waypost.client.reading import Read
-from waypost.client.sending import Outbound, sending
+from waypost.client.sending import sending
 from waypost.client.session import Answer, Disconnected, Session
 from waypost.model.errors import MQError
 from waypost.model.messages import check_commit_size, message_id

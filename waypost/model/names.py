@@ -34,6 +34,13 @@ class Name:
         return hash(self.key)
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        return self._spell()
+
+    def _spell(self) -> str:
         return f"{self._stem()};{self.suffix}" if self.suffix else self._stem()
 
     def _stem(self) -> str:
@@ -52,12 +59,12 @@ class PathName(Name):
     def local_part(self) -> str:
         return f"private$\\{self.queue}" if self.private else self.queue
 
-    def __str__(self) -> str:
+    def _spell(self) -> str:
         if not self.queue:
             return f"{self.machine}\\{SYSTEM_PATHS[self.suffix]}"
         if self.suffix == JOURNAL:
             return f"{self._stem()}\\Journal$"
-        return super().__str__()
+        return super()._spell()
 
     def _stem(self) -> str:
         return f"{self.machine}\\{self.local_part}"

@@ -159,6 +159,16 @@ def host_of(address: str) -> str:
     return address.rpartition(":")[0]
 
 
+def host_and_port(address: str) -> tuple[str, int]:
+    """As sockets take them: an IPv6 host has no brackets."""
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

@@ -35,7 +35,7 @@ class Expiries:
         self._callers: dict[str, Certificate] = {}
 
     def saw(self, certificate: Certificate) -> None:
-        """Notes the latest that a caller has shown. Any thread may call this."""
+        """Notes the latest that a caller has shown."""
         known = self._callers.get(certificate.name)
         if known.expires < certificate.expires if known else len(self._callers) < _MOST_CALLERS:
             self._callers[certificate.name] = certificate

@@ -38,7 +38,6 @@ class Revocations:
     def __init__(self, data: Path) -> None:
         self.on_change: list[Callable[[], object]] = []
         self._file, self._is_saved = data / _FILE, True
-        # Another thread reads these, so they are replaced and never changed.
         self._until: dict[str, datetime] = {}
         self._until_in_any_case: dict[str, datetime] = {}
         self.checksum = b""

@@ -23,6 +23,6 @@ class Trust:
     check_edge: Callable[[str], None] = lambda name: None
     """Refuses a name that no edge can have."""
     edge_authorities: Callable[["TlsFiles"], Sequence[bytes]] = lambda files: ()
-    """A hub's own CAs, which sign edges alone. The TLS thread calls this."""
+    """A hub's own CAs, which sign edges alone."""
     own_edge: str = ""
     """This machine's name, if it is an edge."""

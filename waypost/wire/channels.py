@@ -18,6 +18,10 @@ Options = Sequence[tuple[str, Any]]
 # child is safe, and the clients refuse to work in it. gRPC reads this at its first channel.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+# Once glibc has freed a block this large, it reuses memory for smaller ones (mallopt(3), on
+# M_MMAP_THRESHOLD). Otherwise each copy of a large body gets fresh pages, which doubles its cost.
+bytes(8 * MIB)
+
 # The largest commit, plus the system properties of each of its messages.
 LARGEST_MESSAGE = 64 * MIB
 # A call that is passed on names its caller's groups, which can pass the usual 8 KiB.

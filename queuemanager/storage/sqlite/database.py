@@ -22,8 +22,8 @@ FORMAT = Format(
     0x57507151,
     2,
     files(__package__).joinpath("schema.sql").read_text("utf-8"),
-    # Against 4 KiB, this halves the cost of a batch, and adds about a third to a lone commit.
-    page_size=16 * KIB,
+    # A lone commit writes about four pages, so smaller ones suit it. Batches prefer larger ones.
+    page_size=8 * KIB,
     can_shrink=True,
 )
 RESERVE = 64 * MIB
