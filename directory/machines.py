@@ -19,16 +19,9 @@ from directory.servers import Servers
 from directory.writer import WriteAttempt, Writer
 from waypost.model import limits, trust
 from waypost.model.callers import MACHINE, Caller, routed_machine
-from waypost.model.cluster import (
-    NEW_IDENTITY,
-    STILL_RUNNING,
-    Machine,
-    find_machine,
-    not_for_an_edge,
-    removed,
-    routing_chain,
-)
+from waypost.model.cluster import Machine, find_machine, routing_chain
 from waypost.model.errors import MQError, check_version, invalid, quote
+from waypost.model.refusals import NEW_IDENTITY, STILL_RUNNING, not_for_an_edge, removed
 from waypost.model.rights import Security
 from waypost.model.status import Status
 from waypost.model.trust import Revocation

@@ -83,7 +83,16 @@ class Publisher:
         if name not in meanings.members:
             meanings.members[name] = await self._members(name)
         members = meanings.members[name]
-        return Publish(caller, name, members, bodies, properties, checked, transactional)
+        return Publish(
+            caller,
+            name,
+            members,
+            bodies,
+            properties,
+            checked,
+            transactional,
+            request.as_dead_letters,
+        )
 
     async def _members(self, name: Name) -> dict[Name, bool]:
         if fans_out(name) and not self.engine.streams.to(name):

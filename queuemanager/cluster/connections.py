@@ -164,7 +164,7 @@ class Connections:
 
 
 def _failure_of(error: Exception) -> MQError | NotConnected:
-    refusal = refusal_in(error) if isinstance(error, grpc.aio.AioRpcError) else error
+    refusal = refusal_in(error) or error
     if isinstance(refusal, MQError):
         return refusal
     return NotConnected(_CLOSED_AT_ONCE if cause(error) == CLOSED else cause(error))

@@ -258,7 +258,7 @@ class DirectoryClient:
                 if self.configured:
                     await self._follow(through, connection, myself(), on_update)
         except (grpc.aio.AioRpcError, TimeoutError, NotConnected) as error:
-            refusal = refusal_in(error) if isinstance(error, grpc.aio.AioRpcError) else None
+            refusal = refusal_in(error)
             why, has_failed = cause(error), not isinstance(error, StillDialling)
         except MQError as error:
             refusal = error

@@ -21,8 +21,8 @@ from queuemanager.runner import Runner
 from waypost.model import limits, trust, values
 from waypost.model.backoff import Backoff
 from waypost.model.callers import EDGES, Caller, denied
-from waypost.model.cluster import not_for_an_edge
 from waypost.model.errors import MQError, invalid, quote
+from waypost.model.refusals import not_for_an_edge
 from waypost.model.trust import Certificate
 from waypost.serving.authorisation import log_audit
 from waypost.serving.daemon import Signal

@@ -14,9 +14,10 @@ from queuemanager.engine.commands.hub import SetHubRecord
 from queuemanager.runner import Runner
 from waypost.model import limits, values
 from waypost.model.callers import denied
-from waypost.model.cluster import NEW_IDENTITY, Machine, away, dial_out_address, removed
+from waypost.model.cluster import Machine, dial_out_address
 from waypost.model.errors import MQError, invalid
 from waypost.model.grammar import aliases, machine_name
+from waypost.model.refusals import NEW_IDENTITY, away, removed
 from waypost.model.status import Status
 from waypost.serving.calls import Call
 from waypost.serving.daemon import Signal

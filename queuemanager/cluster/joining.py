@@ -167,7 +167,7 @@ async def _ask_until_answered(
                 async with open_channel(address, tls, _PATIENT) as channel:
                     return (await TrustServiceStub(channel).JoinHub(request)).issued
         except (grpc.aio.AioRpcError, OSError) as error:
-            refusal = refusal_in(error) if isinstance(error, grpc.aio.AioRpcError) else None
+            refusal = refusal_in(error)
             if refusal and refusal.status is not Status.MQ_ERROR_MESSAGE_STORAGE_FAILED:
                 raise CannotRun(
                     f"The hub at {address} refuses this machine. {refusal.message}"

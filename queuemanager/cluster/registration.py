@@ -10,8 +10,9 @@ from queuemanager.cluster.reconciler import Reconciler
 from queuemanager.cluster.relay import Relay
 from queuemanager.engine.setup import TakeIdentity
 from queuemanager.runner import Runner
-from waypost.model.cluster import NEW_IDENTITY, STILL_RUNNING, Machine, Mode
+from waypost.model.cluster import Machine, Mode
 from waypost.model.errors import MQError
+from waypost.model.refusals import NEW_IDENTITY, STILL_RUNNING
 from waypost.model.status import Status
 from waypost.serving.storage import CannotRun, MustRestart
 from waypost.v1.admin_pb2 import GetStatusRequest

@@ -14,14 +14,14 @@ from queuemanager.cluster.directory import DirectoryClient
 from queuemanager.cluster.peers import Route
 from queuemanager.cluster.routing import Routing
 from queuemanager.engine.identity import Identity
-from waypost.model.cluster import needs_upgrade
 from waypost.model.errors import MQError, in_doubt
+from waypost.model.refusals import needs_upgrade
 from waypost.model.status import Status
 from waypost.serving.calls import Call
 from waypost.v1.messaging_pb2 import ReceiveRequest, ReceiveResponse, SessionRequest
 from waypost.wire.channels import responses, write
 from waypost.wire.credentials import TO, WAIT, Metadata, on_behalf
-from waypost.wire.errors import OTHER_SERVER, cause, never_sent, refusal_in
+from waypost.wire.errors import cause, is_too_new, never_sent, refusal_in
 from waypost.wire.stubs import Stubs
 
 T = TypeVar("T")
@@ -30,7 +30,6 @@ Q = TypeVar("Q")
 # One frozen machine must not hold up the view of all, so these calls allow only so much silence.
 _SECONDS_OF_SILENCE = {"GetStatus": 3.0, "Explain": 5.0, "InspectQueue": 3.0}
 _SECONDS_IF_NOT_SILENT = 30.0
-_NOT_IN_THE_FIRST_RELEASE = {"ScanMessages", "MendMessages", "InspectQueue"}
 
 
 def _unavailable(message: str) -> MQError:
@@ -80,7 +79,7 @@ class Relay:
                         await call.write(answer)
                 return None
             except grpc.aio.AioRpcError as error:
-                if method in _NOT_IN_THE_FIRST_RELEASE and cause(error) == OTHER_SERVER:
+                if is_too_new(request, error):
                     raise needs_upgrade(self.routing.describe(route.address)) from None
                 if not hasattr(request, "request_id") or refusal_in(error) or never_sent(error):
                     raise
@@ -146,7 +145,7 @@ class Relay:
                     await stack.enter_async_context(connection.while_answering(silence))
                 yield connection.channel, (*metadata, *headers)
         except (grpc.aio.AioRpcError, TimeoutError, NotConnected) as error:
-            refusal = refusal_in(error) if isinstance(error, grpc.aio.AioRpcError) else None
+            refusal = refusal_in(error)
             what = "machine" if address == route.address else "routing server"
             where = self.routing.describe(address)
             raise refusal or _unavailable(

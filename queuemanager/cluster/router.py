@@ -17,8 +17,8 @@ from queuemanager.cluster.routing import Routing
 from queuemanager.engine.identity import DEFAULT_PORT, Identity
 from waypost.model import values
 from waypost.model.callers import Caller, denied, routed_machine
-from waypost.model.cluster import not_for_an_edge
 from waypost.model.errors import MQError, invalid, quote
+from waypost.model.refusals import not_for_an_edge
 from waypost.model.rights import require_connect
 from waypost.model.status import Status
 from waypost.serving.calls import Call

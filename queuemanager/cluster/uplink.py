@@ -102,7 +102,7 @@ class Uplink:
         except StillDialling:
             return False
         except (grpc.aio.AioRpcError, NotConnected) as error:
-            refusal = refusal_in(error) if isinstance(error, grpc.aio.AioRpcError) else None
+            refusal = refusal_in(error)
             why = _NO_HUB if cause(error) == OTHER_SERVER else cause(error)
         except MQError as error:
             refusal = error

@@ -7,8 +7,9 @@ from typing import Any
 from uuid import UUID
 
 from queuemanager.engine.catalog import pack_record, queue_table
-from queuemanager.engine.changes import Changes, Table
+from queuemanager.engine.changes import Changes, Counter, Table
 from queuemanager.engine.state import Command, State
+from queuemanager.engine.streams import Streams
 from queuemanager.engine.tallies import SENT_LINKS
 from queuemanager.storage.interface import Store, WriteFailed
 from waypost.model.names import PrivateName, PublicName
@@ -39,6 +40,8 @@ def identify(store: Store, name: str | None, default: str, renew: bool = False) 
         settings.put("guid", str(guid := UUID(taken) if taken else uuid.uuid4()))
         settings.put("next guid", None)
         if not taken:
+            if renew and name and name.lower() != str(settings.get("name")).lower():
+                _pause_outgoing(changes, settings)
             settings.put("name", name or settings.get("name") or default)
         _rename_queues(changes, guid, str(settings.get("name")))
         for key, _ in store.load(SENT_LINKS):  # Receivers keep their tallies for the old GUID.
@@ -56,6 +59,21 @@ def identify(store: Store, name: str | None, default: str, renew: bool = False) 
             f"`waypost-queuemanager --data DIR --name {name} --new-identity` once."
         )
     return UUID(settings.get("guid")), stored
+
+
+def _pause_outgoing(changes: Changes, settings: Table[Any]) -> None:
+    """A clone shares the original's links, and with TLS is not believed about its messages.
+
+    If it got there first, the original would take the position that it reached for a confirmation.
+    """
+    streams = Streams(changes, Counter(settings, "queue ids", 1, 0), uuid.uuid4())
+    for destination in {each.destination for each in streams.all()}:
+        streams.pause(destination, True)
+        log.warning(
+            "Paused the outgoing queue for %s. If the original still runs, purge it here with "
+            "`waypost outgoing purge`. Then run `waypost outgoing resume`",
+            destination,
+        )
 
 
 def _rename_queues(changes: Changes, machine: UUID, name: str) -> None:

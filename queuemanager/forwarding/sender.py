@@ -23,9 +23,9 @@ from queuemanager.engine.tallies import Tally
 from queuemanager.forwarding.link import Link, LinkState
 from queuemanager.runner import Runner
 from waypost.model import limits, values
-from waypost.model.cluster import away_since
 from waypost.model.errors import MQError
 from waypost.model.names import Name, fans_out
+from waypost.model.refusals import away_since
 from waypost.model.status import Status
 from waypost.serving.daemon import Signal
 from waypost.v1 import link_pb2 as pb
@@ -114,7 +114,7 @@ class Sender:
 
     async def _back_off(self, error: Exception, waited: float) -> None:
         link = self.link
-        refusal = refusal_in(error) if isinstance(error, grpc.aio.AioRpcError) else error
+        refusal = refusal_in(error) or error
         problem = str(refusal) if isinstance(refusal, MQError) else None
         problem = problem or f"{link.next_hop} does not answer ({cause(error)})."
         self._is_away = isinstance(refusal, MQError) and bool(away_since(refusal.message))

@@ -2,12 +2,14 @@
 
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from google.protobuf import descriptor_pool
 
 from tests.helpers import (
     DEAD,
@@ -16,6 +18,7 @@ from tests.helpers import (
     drained,
     numbered,
     outgoing,
+    refused,
     take,
     texts,
     waypost,
@@ -24,14 +27,15 @@ from tests.helpers import (
 from tests.lab.process import eventually
 from tests.lab.secure import SecureCluster
 from waypost import SINGLE, MessageClass
+from waypost.wire.errors import NOT_IN_THE_FIRST_RELEASE
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(400)]
-RELEASED = "e21f902"
+RELEASED, ROOT = "e21f902", Path(__file__).parents[2]
 Q = "./private$/q"
 
 
 def unpack_release(folder):
-    archive = subprocess.check_output(["git", "archive", RELEASED], cwd=Path(__file__).parents[2])
+    archive = subprocess.check_output(["git", "archive", RELEASED], cwd=ROOT)
     subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
 
 
@@ -105,6 +109,37 @@ def test_the_released_client_works_with_this_daemon(lab, released):
 def test_this_client_works_with_the_released_daemon(lab, released, monkeypatch):
     monkeypatch.setattr("waypost.client.direct.CALLS_BEFORE_OPENING", 0)  # It has no WebSocket.
     everyday_use(old_machine(lab, released).address)
+
+
+def test_a_consumer_that_stalls_costs_no_attempts_on_the_released_daemon(
+    lab, released, monkeypatch
+):
+    monkeypatch.setattr("waypost.client.consumer._STALL_SECONDS", 0)
+    client = old_machine(lab, released).client
+    (queue := client.open(client.create_queue(Q).path)).send_many(numbered(500))
+    with queue.consume(timeout=1) as messages:
+        # Each count is a round trip, in which the consumer notices that it has stalled.
+        seen = [(each.text, each.attempts) for each in messages if queue.depth()]
+    assert seen == [(each, 1) for each in numbered(500)]
+
+
+def test_a_call_that_the_released_daemon_lacks_says_so(lab, released):
+    services = "MessageService QueueService AdminService DirectoryAdminService TrustService"
+    protos = subprocess.check_output(
+        ["git", "grep", "-h", "^  rpc", RELEASED, "--", "proto"], cwd=ROOT, text=True
+    )
+    pool = descriptor_pool.Default()
+    calls = {
+        m.name for s in services.split() for m in pool.FindServiceByName(f"waypost.v1.{s}").methods
+    }
+    only_for_daemons = {"JoinHub", "RenewCertificate"}
+    assert (
+        calls - set(re.findall(r"rpc (\w+)", protos)) - only_for_daemons == NOT_IN_THE_FIRST_RELEASE
+    )
+    admin = old_machine(lab, released).client.admin
+    for call in (admin.compact, admin.revocations):
+        with refused("OPERATION_NOT_SUPPORTED_BY_REMOTE_COMPUTER", "later release"):
+            call()
 
 
 def test_the_released_command_line_works_with_this_daemon(lab, released):

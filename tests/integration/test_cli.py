@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.helpers import CLI, contents, numbered, waypost, waypost_json
+from tests.helpers import CLI, contents, in_background, numbered, waypost, waypost_json
 from tests.lab.process import eventually, free_address
+from waypost.model.short_ids import shortened
 
 
 def test_queue_commands_print_tables_for_people_and_json_for_programs(solo, path, word):
@@ -129,3 +130,22 @@ def test_lookup_machines_and_outgoing_queues(cluster, word):
     ]
     assert waypost_json(cluster.alpha, "outgoing", "purge", info["path"], "-y") == [{"count": 1}]
     waypost(cluster.alpha, "outgoing", "resume", info["path"])
+
+
+def test_peek_finds_every_reply_by_either_form_of_an_id(solo, queue, path):
+    asked = queue.send("question")
+    for text, form in (("a", asked), ("b", shortened(asked)), ("c", asked)):
+        queue.send(text, correlation_id=form)
+    assert waypost(solo, "peek", path, "--correlation-id", asked, "--count", 0).stdout == b"abc"
+
+
+def test_a_load_that_is_cut_off_says_how_many_are_in_doubt(lab, solo, queue, path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_TIMEOUT", "0.5")
+    (proxy := lab.proxy(solo)).trap("MARKER", "reply")
+    lines = b'{"text": "MARKER"}\n'
+    loading = in_background(
+        lambda: waypost(proxy, "send", path, "--from-json", input=lines, status=1)
+    )
+    eventually(queue.depth)
+    proxy.down()
+    assert b"The first 0 of 1 were loaded. The next 1 may have been." in loading.result(60).stderr

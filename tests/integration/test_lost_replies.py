@@ -1,10 +1,13 @@
 """Whichever half of a call is lost, the client tries again and it takes effect once."""
 
+import asyncio
+
 import pytest
 
-from tests.helpers import contents, in_background, numbered, refused, texts
+from tests.helpers import DEAD, contents, in_background, numbered, refused, texts
+from tests.lab.line import Line
 from tests.lab.process import eventually
-from waypost import Client
+from waypost import Client, aio
 from waypost.v1 import messaging_pb2 as pb
 
 
@@ -105,3 +108,40 @@ def test_the_acknowledgement_of_a_clients_first_receive(proxy, far, queue):
     marker = pb.Settlement(lookup_ids=[lookup_id]).SerializeToString()
     assert despite(proxy, "request", marker, lambda: opened.receive(30)).text == "MARKER"
     assert texts(opened.receive_many(2, 30)) == ["next"]
+
+
+def test_closing_the_client_under_an_unanswered_commit_keeps_its_outcome(lab, solo, queue):
+    proxy = lab.proxy(solo, Line(20_000, 0.6))
+    tx = (far := Client(proxy.address, timeout=40)).transaction()
+    far.send(queue.format_name, "order", transaction=tx)
+    committing = in_background(tx.commit)
+    eventually(lambda: tx._inner._over)
+    closing = in_background(far.close)
+    eventually(queue.depth)
+    queue.send("after")  # By now, what the client wrote as it closed has arrived too.
+    proxy.cut()
+    assert (committing.result(60), closing.result(60)) == (None, None)
+    assert sorted(texts(queue.browse())) == ["after", "order"]
+
+
+@pytest.mark.parametrize("part", ["", ";later"])
+def test_a_receive_that_is_cancelled_as_its_client_closes_loses_nothing(proxy, client, queue, part):
+    queue.send("MARKER" + queue.format_name)
+    name = queue.format_name + part
+    if part:
+        client.move(queue.format_name, name)
+
+    async def main():
+        async with aio.Client(proxy.address, timeout=40) as far:
+            opened = await far.open(name)
+            proxy.trap(pb.SessionRequest(commit={"finish": True}).SerializeToString()[-2:], "reply")
+            receiving = asyncio.create_task(opened.receive())
+            await asyncio.to_thread(eventually, lambda: not client.open(name).depth())
+            receiving.cancel()
+            asyncio.get_running_loop().call_soon(proxy.cut)
+        assert receiving.cancelled()
+
+    asyncio.run(main())
+    # A subqueue takes no sends.
+    found = texts(client.open(DEAD if part else name).browse())
+    assert found.count("MARKER" + queue.format_name) == 1

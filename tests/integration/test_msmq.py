@@ -239,3 +239,24 @@ def test_a_dropped_transaction_is_aborted(path):
     queue = info.Open(1, 0)
     queue.Receive(make("MSMQ.MSMQTransactionDispenser").BeginTransaction())
     assert queue.Receive(ReceiveTimeout=30_000).AppSpecific == -1
+
+
+def test_an_exclusive_purge_receives_nothing(cluster, path):
+    cluster.a.create_queue(path, journal=True)
+    for delay in (0, 3600):
+        cluster.a.send(path, "unwanted", delay=delay)
+    (info := msmq.Dispatch("MSMQ.MSMQQueueInfo")).PathName = path
+    (queue := info.Open(1, 1)).Purge()
+    queue.Close()
+    assert [cluster.a.open(each).depth() for each in (path, f"{path};JOURNAL")] == [0, 0]
+
+
+def test_an_update_leaves_what_com_cannot_see(cluster, path):
+    cluster.a.create_queue(path, ack_timeout=7, retry_delay=8)
+    cluster.a.create_queue(other := path + "2", ack_timeout=9)
+    (info := msmq.Dispatch("MSMQ.MSMQQueueInfo")).PathName = path
+    info.Refresh()
+    info.PathName = other
+    info.Update()
+    found = cluster.a.get_queue(other)
+    assert (found.ack_timeout, found.retry_delay) == (9, None)

@@ -105,7 +105,7 @@ def move(shell: Shell, source: QueueName, target: QueueName, **flags: Any) -> No
         if flags.keys() - {"id", "lookup_id"} or len(only.lookup_ids) > 1:
             counted, _ = mending.count(shell.client, source, only)
             outcome = mending.mend(shell.client, counted, only, "move", target)
-        else:  # Every release can do this much.
+        else:  # These need no scan. Release 0.1.0 can move all, or one by --id.
             one = next(iter(only.lookup_ids), None)
             outcome.count = shell.client.move(source, target, id=only.id, lookup_id=one)
     _report(shell, "move", outcome)

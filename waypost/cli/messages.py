@@ -20,6 +20,7 @@ from waypost.cli.shell import QueueName, Shell, command, duration
 from waypost.model import limits
 from waypost.model.errors import MQError, invalid, printable
 from waypost.model.messages import SINGLE, Selector, nothing_to_read
+from waypost.model.short_ids import shortened
 from waypost.operations.plain import message_fields
 
 if TYPE_CHECKING:
@@ -76,6 +77,8 @@ def _load(shell: Shell, queue: "Queue", source: BinaryIO, whole: bool, options: 
                 error.message = (
                     f"{why} The first {count + error.accepted:,} of {total:,} were loaded."
                 )
+                if error.in_doubt and not together:
+                    error.message += f" The next {error.in_doubt:,} may have been."
                 raise
             count += sent
     return count
@@ -201,7 +204,7 @@ def peek(
     saving = count != 1 and not sys.stdout.isatty() and sys.stderr.isatty()
     total = (count or queue.depth()) if saving else 0
     messages = islice(chain([first], _after(queue, first, selection)), count or None)
-    with shell.out.progress("Saving") if saving else nullcontext(float) as progress:
+    with shell.out.progress("Saving") if saving else nullcontext(lambda _: None) as progress:
         for at, message in enumerate(messages):
             _show(shell, message, lines)
             if total and not at % 256:
@@ -209,11 +212,10 @@ def peek(
 
 
 def _after(queue: "Queue", first: "Message", selection: dict[str, Any]) -> Iterator["Message"]:
-    wanted = selection.get("correlation_id")
+    if "id" in selection:
+        return
+    wanted = Selector.of(**selection).correlation
     for message in queue.browse():
-        if (
-            message.lookup_id > first.lookup_id
-            and wanted in (None, message.correlation_id)
-            and "id" not in selection
-        ):
+        is_wanted = wanted in (None, shortened(message.correlation_id))
+        if is_wanted and message.lookup_id > first.lookup_id:
             yield message

@@ -30,6 +30,12 @@ def duration(help: str) -> Any:
     return typer.Option(parser=durations.duration, metavar="DURATION", help=help)
 
 
+def _timeout() -> float:
+    from waypost.client.connection import timeout_or
+
+    return timeout_or(_RETRY_TIMEOUT)
+
+
 class Shell:
     """The first argument of every command that talks to a queue manager."""
 
@@ -43,16 +49,14 @@ class Shell:
     def client(self) -> "Client":
         from waypost import Client
 
-        client = self._stack.enter_context(
-            Client(self._server, timeout=_RETRY_TIMEOUT, **self._auth)
-        )
+        client = self._stack.enter_context(Client(self._server, timeout=_timeout(), **self._auth))
         client._check_reachable(_CONNECT_TIMEOUT)
         return client
 
     def asyncio_client(self) -> "aio.Client":
         from waypost import aio
 
-        return aio.Client(self._server, timeout=_RETRY_TIMEOUT, **self._auth)
+        return aio.Client(self._server, timeout=_timeout(), **self._auth)
 
     def confirm(self, question: str, yes: bool) -> None:
         if yes:

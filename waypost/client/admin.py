@@ -115,7 +115,7 @@ class Admin:
             retry = RetryDeadline(self._connection)
             while True:
                 try:
-                    await self._copy_to(draft, progress or float)
+                    await self._copy_to(draft, progress or (lambda _: None))
                     break
                 except TRY_FAILED as error:
                     await retry.after_failure(error)

@@ -18,7 +18,6 @@ from waypost.model import values
 from waypost.model.messages import SINGLE, MessageOptions, Seek, Selector
 from waypost.model.query import Criteria, QueueEvent
 from waypost.model.queues import QueueInfo
-from waypost.model.rights import Security
 
 T = TypeVar("T")
 
@@ -125,6 +124,7 @@ class Queue(_Wrapper[queue.Queue]):
 
     peek = blocking(queue.Queue.peek, LoopThread.take)
     depth = blocking(queue.Queue.depth)
+    _purge = blocking(queue.Queue._purge)
 
     def __enter__(self) -> Self:
         return self
@@ -317,6 +317,8 @@ class Client:
     move = blocking(client.Client.move)
     retry = blocking(client.Client.retry)
     explain = blocking(client.Client.explain)
+    _get_security = blocking(client.Client._get_security)
+    _try_sending = blocking(client.Client._try_sending)
     _inspect = blocking(client.Client._inspect)
     _scan = blocking(client.Client._scan)
     _mend = blocking(client.Client._mend)
@@ -351,12 +353,6 @@ class Client:
         self._direct.wait_for_other_threads()
         self._finalizer()
         self._loop_thread.raise_postponed()
-
-    def _get_security(self, name: str) -> tuple[Security, int]:
-        return self._loop_thread.run(lambda: self._inner._get_security(name))
-
-    def _try_sending(self, name: str) -> None:
-        self._loop_thread.run(lambda: self._inner._try_sending(name))
 
     def _check_reachable(self, timeout: float) -> None:
         self._loop_thread.run(lambda: self._inner._connection.check_reachable(timeout))

@@ -16,7 +16,7 @@ from waypost.client.sending import Sender
 from waypost.client.transaction import Transaction
 from waypost.client.unclaimed import Unclaimed
 from waypost.model import values
-from waypost.model.cluster import Finding, needs_upgrade
+from waypost.model.cluster import Finding
 from waypost.model.errors import invalid
 from waypost.model.grammar import parse_name
 from waypost.model.messages import SINGLE, MessageOptions, Selector, parse_message_id
@@ -28,6 +28,7 @@ from waypost.model.queues import (
     check_properties,
     path_to_create,
 )
+from waypost.model.refusals import needs_upgrade
 from waypost.model.rights import Security
 from waypost.model.scans import MessageFilter
 from waypost.model.status import Status
@@ -55,7 +56,7 @@ class Client:
         self._call = self._connection.call
         self._sessions = Sessions(self._connection)
         self._sender = Sender(self._sessions)
-        self._unclaimed = Unclaimed(self._sender)
+        self._unclaimed = Unclaimed(self._sessions)
         self._pinning: set[asyncio.Task[None]] = set()
         self.address = self._connection.address
         self.admin = Admin(self._connection)
@@ -70,9 +71,10 @@ class Client:
         """Lets sends finish, ends waiting receives, and puts back what is still locked."""
         if self._connection.is_forked():
             return
-        await self._unclaimed.close()
-        await self._sender.drain()
-        await self._sessions.close()
+        for _ in range(2):  # A cancelled receive may leave its messages as its session closes.
+            await self._unclaimed.close()
+            await self._sender.drain()
+            await self._sessions.close()
         await self._connection.close()
 
     async def create_queue(
@@ -236,15 +238,13 @@ class Client:
 
     async def _inspect(self, name: str) -> QueueDetails:
         request = pb.InspectQueueRequest(name=str(parse_name(name)))
-        return decode(
-            await self._call(lambda s: s.InspectQueue, request, is_new=True), QueueDetails
-        )
+        return decode(await self._call(lambda s: s.InspectQueue, request), QueueDetails)
 
     async def _scan(self, name: str, only: MessageFilter, /, **how: int) -> ScanStep:
         """`how` has the request's other fields."""
         fields = {"name": str(parse_name(name)), "filter": only, **how}
         request = encode(fields, messaging_pb2.ScanMessagesRequest)
-        response = await self._call(lambda s: s.ScanMessages, request, slow=True, is_new=True)
+        response = await self._call(lambda s: s.ScanMessages, request, slow=True)
         return ScanStep.of(response)
 
     async def _mend(
@@ -252,7 +252,7 @@ class Client:
     ) -> messaging_pb2.MendMessagesResponse:
         fields = {"name": str(parse_name(name)), "filter": only, action: to or True}
         request = encode(fields, messaging_pb2.MendMessagesRequest)
-        return await self._call(lambda s: s.MendMessages, request, slow=True, is_new=True)
+        return await self._call(lambda s: s.MendMessages, request, slow=True)
 
 
 def _checked(message_id: str | None) -> str | None:

@@ -18,12 +18,12 @@ from waypost.client.heartbeat import CHANNEL_OPTIONS, WatchedStubs, interval_and
 from waypost.client.pace import Pace
 from waypost.model import limits, values
 from waypost.model.backoff import Backoff
-from waypost.model.cluster import needs_upgrade
-from waypost.model.errors import MQError, in_doubt
+from waypost.model.errors import MQError, in_doubt, invalid, quote
+from waypost.model.refusals import needs_upgrade
 from waypost.model.status import Status
 from waypost.wire.channels import needs_replacing, read
 from waypost.wire.credentials import AS_USER, Credentials, Metadata, read_token
-from waypost.wire.errors import OTHER_SERVER, cause, never_sent, refusal_in
+from waypost.wire.errors import is_too_new, never_sent, refusal_in
 from waypost.wire.requests import add_request_id
 from waypost.wire.stubs import Stubs
 
@@ -58,6 +58,15 @@ class _Default(int):
 
 
 DEFAULT_TIMEOUT = _Default(10)
+
+
+def timeout_or(default: float) -> float:
+    """The timeout for a program that does not choose its own."""
+    given = os.environ.get("WAYPOST_TIMEOUT", "").strip()
+    try:
+        return values.seconds(float(given)) if given else default
+    except ValueError:
+        raise invalid(f"WAYPOST_TIMEOUT is a number of seconds, not {quote(given)}.") from None
 
 
 class RetryDeadline:
@@ -128,6 +137,8 @@ class Connection:
         )
         """Alternatives for one machine. Each new channel takes the next."""
         self.address = ",".join(self._addresses)
+        if isinstance(timeout, _Default):
+            timeout = timeout_or(timeout)
         self.timeout = values.argument("timeout", values.seconds, timeout)
         self.fail_fast = isinstance(timeout, _Default)
         """Whether a read gives up near its own timeout while the queue manager is down."""
@@ -231,12 +242,8 @@ class Connection:
         method: Callable[[Stubs], "grpc.aio.UnaryUnaryMultiCallable[Q, T]"],
         request: Q,
         slow: bool = False,
-        is_new: bool = False,
     ) -> T:
-        """Makes an idempotent call, with retries.
-
-        A `slow` one has no deadline. One that `is_new` is unknown to release 0.1.0.
-        """
+        """Makes an idempotent call, with retries. A `slow` one has no deadline."""
         may_bring = limits.PAGE_BYTES if hasattr(request, "page") else 0
         retry, changes, unanswered = RetryDeadline(self), add_request_id(request), False
         try:
@@ -245,10 +252,9 @@ class Connection:
                     async with nullcontext() if slow else self.pace.timeout(retry.left, may_bring):
                         return await self._try(method, request)
                 except TRY_FAILED as error:
-                    if is_new and cause(error) == OTHER_SERVER:
+                    if is_too_new(request, error):
                         raise needs_upgrade(self.address) from None
-                    refused = isinstance(error, grpc.aio.AioRpcError) and refusal_in(error)
-                    unanswered |= not (refused or never_sent(error))
+                    unanswered |= not (refusal_in(error) or never_sent(error))
                     await retry.after_failure(error)
         except MQError as error:
             if changes and unanswered and error.status in _NO_ANSWER:
@@ -329,4 +335,6 @@ class Connection:
             try:
                 return [response async for response in self.stream(method, request)]
             except TRY_FAILED as error:
+                if is_too_new(request, error):
+                    raise needs_upgrade(self.address) from None
                 await retry.after_failure(error)

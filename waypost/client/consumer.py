@@ -111,8 +111,8 @@ class Consumer:
             await self._end(failed, done=by_loop)
         elif not self._closed:
             self._requeue_prefetched()
-            assert self._requeuing
-            await asyncio.shield(self._requeuing)
+            if self._requeuing:
+                await asyncio.shield(self._requeuing)
 
     async def _end(self, failed: bool, done: bool = True) -> None:
         """Closes. The current message is acknowledged if done and not failed, else requeued."""
@@ -259,6 +259,8 @@ class Consumer:
 
     def _requeue_prefetched(self) -> None:
         """Requeues the prefetch, so other consumers get it and higher priorities overtake it."""
+        if self._session.is_first_release:
+            return  # It would count an attempt for each.
         # One call into C, so the iterating thread cannot take a message from the middle.
         rest = list(self._batch)
         self._to_requeue.extend([message.lookup_id for message in rest])

@@ -4,8 +4,6 @@ import asyncio
 import ssl
 from contextlib import suppress
 
-import grpc
-
 from waypost.model.errors import MQError
 from waypost.model.status import Status
 from waypost.wire.credentials import Credentials
@@ -15,7 +13,7 @@ _PROBE = 1.0
 
 
 def unreachable(address: str, error: BaseException) -> MQError:
-    if isinstance(error, grpc.aio.AioRpcError) and (refusal := refusal_in(error)):
+    if refusal := refusal_in(error):
         return _unavailable(refusal.message)  # It answered, but could not reach the queue's host.
     if (why := cause(error)) == REFUSED:
         return _unavailable(

@@ -133,5 +133,5 @@ async def _changes(
 
 
 def _is_transient(error: Exception) -> bool:
-    refusal: MQError | None = refusal_in(error) if isinstance(error, grpc.aio.AioRpcError) else None
+    refusal = refusal_in(error)
     return refusal is not None and refusal.status in _TRANSIENT

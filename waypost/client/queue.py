@@ -224,6 +224,11 @@ class Queue:
         request = pb.CountMessagesRequest(name=self.format_name)
         return await self._connection.call(lambda s: s.CountMessages, request)
 
+    async def _purge(self) -> None:
+        """Unlike the client's call, this works while this queue is open exclusively."""
+        request = pb.PurgeMessagesRequest(name=self.format_name, handle=self._handle)
+        await self._connection.call(lambda s: s.PurgeMessages, request, slow=True)
+
     async def _pipeline(self, messages: object, transaction: InTransaction) -> Pipeline:
         _check_iterable(messages)
         self._enlisted(transaction)

@@ -51,6 +51,8 @@ class Session:
         self.machine = ""
         self.local = False
         """Whether it is known to run on the machine that the client calls."""
+        self.is_first_release = False
+        """Whether its machine is known to run release 0.1.0, which gives no notices."""
         self.epoch = 0
         """Counts disconnects. A lock is valid only in the epoch in which it was taken."""
         self.error: MQError | None = None
@@ -61,7 +63,6 @@ class Session:
         self._wakeup = asyncio.Event()
         self._runner: asyncio.Task[None] | None = None
         self._begun = self._got_response = self._relayed = False
-        self._notices = True
         self._failure: Exception | None = None
         """Why the last stream ended, until another has begun."""
 
@@ -84,7 +85,7 @@ class Session:
         if until is None:
             return self._queue(pb.SessionRequest(read=read), None, None)
         deadline = until + self.connection.lateness(fail_fast=False)
-        due = until + self.connection.lateness(fail_fast and self._notices)
+        due = until + self.connection.lateness(fail_fast and not self.is_first_release)
         return self._queue(pb.SessionRequest(read=read), deadline, due)
 
     def commit(self, **fields: Any) -> Answer:
@@ -98,19 +99,18 @@ class Session:
 
     async def close(self) -> None:
         """Lets commits finish and ends reads. Locked messages go back, with no attempt counted."""
-        ending = (
-            self.submit(pb.SessionRequest(end=pb.End())) if self._begun or self._commits else None
-        )
         closed = MQError(Status.MQ_ERROR_OPERATION_CANCELLED, "The queue or client was closed.")
         self.error = self.error or closed
         for step in [each for each in self._state.steps.values() if each.request.HasField("read")]:
             self._finish(step, closed)
-        # A disconnect fails the `End` request at once, but commits are resent, so wait for them.
+        # `End` erases the stored outcomes, and a commit that is resent needs its own.
         if unanswered := [step.answer for step in self._commits]:
             await asyncio.wait(unanswered)
-        with suppress(MQError, Disconnected):
-            if ending and await ending and self._runner:
-                await asyncio.wait([self._runner], timeout=1)
+        if self._begun:
+            with suppress(MQError, Disconnected):
+                await self.submit(pb.SessionRequest(end=pb.End()))
+                if self._runner:
+                    await asyncio.wait([self._runner], timeout=1)
         self._fail(closed)
 
     @property
@@ -132,7 +132,7 @@ class Session:
         answer: Answer = self.connection.loop.create_future()
         # Retrieve any exception, or asyncio would log it if the caller was cancelled.
         answer.add_done_callback(lambda done: done.cancelled() or done.exception())
-        if self.error:
+        if self.error and not request.HasField("end"):
             answer.set_exception(MQError(self.error.status, self.error.message))
             return answer
         self._state.add(step := _Step(request, answer, deadline, size))
@@ -162,7 +162,7 @@ class Session:
             while self._has_work:
                 start, self._got_response = clock(), False
                 self._failure = error = await self._run_stream()
-                refusal = refusal_in(error) if isinstance(error, grpc.aio.AioRpcError) else None
+                refusal = refusal_in(error)
                 relayed = refusal and refusal.status is Status.MQ_ERROR_REMOTE_MACHINE_NOT_AVAILABLE
                 if refusal and not (relayed and (self._begun or self._commits)):
                     # A commit that was passed on to another machine needs its answer from there.
@@ -193,8 +193,9 @@ class Session:
                     self._allow_full_time()
             if response is not None:
                 self.machine, self.local = response.machine, response.local
-                self._begun, self._failure, self._notices = True, None, response.notices
-                if not self._notices:
+                self._begun, self._failure = True, None
+                self.is_first_release = not response.notices
+                if self.is_first_release:
                     self._allow_full_time()
                 writer = asyncio.create_task(self._write(call))
                 while (response := await read(call)) is not None:

@@ -10,10 +10,12 @@ from collections import defaultdict, deque
 from contextlib import suppress
 
 from waypost.client.message import Message, outbound
+from waypost.client.pool import Sessions
 from waypost.client.reading import Read
-from waypost.client.sending import Sender
+from waypost.client.sending import sending
 from waypost.model.errors import MQError
 from waypost.model.messages import Selector
+from waypost.wire.messages import unpack_refusal
 
 log = logging.getLogger("waypost")
 
@@ -23,8 +25,8 @@ _SECONDS_KEPT = 1.0
 class Unclaimed:
     """Keeps them for the next such receive. If none comes soon, it sends them to their queue."""
 
-    def __init__(self, sender: Sender) -> None:
-        self._sender = sender
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
         self._kept: dict[tuple[str, Selector], deque[Message]] = defaultdict(deque)
         self._returning: set[asyncio.Task[None]] = set()
         self._closing = asyncio.Event()
@@ -52,10 +54,23 @@ class Unclaimed:
             if message in self._kept[key]:
                 self._kept[key].remove(message)
                 try:
-                    single = bool(message.transaction_id)
-                    await self._sender.send(read.name, outbound(message), single)
+                    await self._send(read.name, message)
                 except MQError as error:
                     self._kept[key].append(message)
-                    log.warning("Message %s waits for the next receive. %s", message.id, error)
+                    log.error("Message %s is lost unless a receive takes it. %s", message.id, error)
         if not self._kept[key]:
             del self._kept[key]
+
+    async def _send(self, name: str, message: Message) -> None:
+        """If its queue refuses it, as a full one or a subqueue does, it becomes a dead letter."""
+        single = bool(message.transaction_id)
+        with self._sessions.borrow() as session:
+            (sent,) = (
+                await session.commit(sends=[sending(name, [outbound(message)], single)])
+            ).sent
+            if not sent.accepted and not session.is_first_release:
+                letter = outbound(message, {"dead_letter": True, "acknowledge": None})
+                send = sending(message.destination, [letter], single) | {"as_dead_letters": True}
+                (sent,) = (await session.commit(sends=[send])).sent
+        if not sent.accepted:
+            raise unpack_refusal(sent.refusal)

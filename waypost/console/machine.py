@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from waypost import Client, OutgoingQueue, QueueInfo
 from waypost.console.history import History
-from waypost.model.cluster import away_since
+from waypost.model.refusals import away_since
 from waypost.model.scans import MessageGroup
 from waypost.operations import mending
 from waypost.operations.survey import MachineView

@@ -12,6 +12,7 @@ from typing import Any
 from waypost import MQError
 from waypost.msmq import com
 from waypost.msmq.create import CreateResult, MQCreateQueue
+from waypost.msmq.events import MSMQEvent
 from waypost.msmq.management import MSMQApplication, MSMQManagement
 from waypost.msmq.messages import MSMQDestination
 from waypost.msmq.numbers import CONSTANTS
@@ -62,7 +63,10 @@ __all__ = [
     "DispatchEx",
     "MQCreateQueue",
     "MQError",
+    "MSMQApplication",
     "MSMQDestination",
+    "MSMQEvent",
+    "MSMQManagement",
     "MSMQMessage",
     "MSMQQuery",
     "MSMQQueue",

@@ -12,6 +12,16 @@ from waypost.msmq.com import Field
 
 _NO_GUID = com.braced(values.NULL_GUID)
 
+# These are fixed when a queue is created, or are unknown to COM.
+_NOT_UPDATED = (
+    "transactional",
+    "world_readable",
+    "security",
+    "max_attempts",
+    "ack_timeout",
+    "retry_delay",
+)
+
 
 class Named(com.Object):
     """Whichever of PathName and FormatName was set last says which queue is meant."""
@@ -135,5 +145,6 @@ class QueueInfoBase(Named):
 
     def _load(self, info: QueueInfo, path: str = "") -> None:
         self._info, self._path, self._format = info, path or info.path, info.format_name
-        fixed = ("transactional", "world_readable", "security", "max_attempts")
-        self._values = {name: getattr(info, name) for name in PROPERTIES if name not in fixed}
+        self._values = {
+            name: getattr(info, name) for name in PROPERTIES if name not in _NOT_UPDATED
+        }

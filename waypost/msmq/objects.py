@@ -24,7 +24,8 @@ _FIRST = 0
 _NOTHING = (Status.MQ_ERROR_IO_TIMEOUT, Status.MQ_ERROR_MESSAGE_NOT_FOUND)
 # A read by lookup id never waits, so a cursor at the end of its queue asks again this often.
 _POLL = 0.05
-_NO_MESSAGES_ID = 0
+# A read for it checks the caller's rights, and takes nothing.
+_ID_OF_NO_MESSAGE = 0
 _REFUSALS_AT_OPEN = (
     Status.MQ_ERROR_ACCESS_DENIED,
     Status.MQ_ERROR_QUEUE_NOT_FOUND,
@@ -122,13 +123,15 @@ class MSMQQueue(com.Object):
 
     def Purge(self) -> None:
         queue = self._with_access(_RECEIVE)
-        if not self._share:
-            com.client().purge_queue(queue.format_name)
-            return
-        # A purge call does not carry the exclusive handle, so receive every message instead.
-        with queue.consume(0) as messages:
-            for _ in messages:
-                pass
+        try:
+            queue._purge()
+        except MQError as error:
+            if not self._share or error.status is not Status.MQ_ERROR_SHARING_VIOLATION:
+                raise
+            # Release 0.1.0 knows no purge by the one that has the queue open exclusively.
+            with queue.consume(0) as messages:
+                for _ in messages:
+                    pass
 
     def Receive(
         self,
@@ -217,7 +220,7 @@ class MSMQQueue(com.Object):
         if self._access == _SEND:
             com.client()._try_sending(self._queue.format_name)
         else:
-            self._read(self._access == _RECEIVE, None, None, {"lookup_id": _NO_MESSAGES_ID})
+            self._read(self._access == _RECEIVE, None, None, {"lookup_id": _ID_OF_NO_MESSAGE})
 
     def _for_sending(self) -> Queue:
         return self._with_access(_SEND)

@@ -67,7 +67,10 @@ def without_directory(name: str) -> str:
 
 
 def count(
-    client: "Client", name: str, only: MessageFilter, progress: Callable[[float], object] = float
+    client: "Client",
+    name: str,
+    only: MessageFilter,
+    progress: Callable[[float], object] = lambda _: None,
 ) -> tuple[Counted, list[MessageGroup]]:
     step, groups, scanned = client._scan(name, only), dict[str, MessageGroup](), 0
     only = replace(only, as_of=step.as_of)

@@ -14,10 +14,10 @@ from waypost.model.cluster import (
     Mode,
     OutgoingQueue,
     Server,
-    away_since,
 )
 from waypost.model.errors import AccessDenied, MQError
 from waypost.model.queues import QueueInfo
+from waypost.model.refusals import away_since
 from waypost.version import FIRST_RELEASE
 
 if TYPE_CHECKING:

@@ -1241,9 +1241,14 @@ class Sending(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     SINGLE_FIELD_NUMBER: _builtins.int
+    AS_DEAD_LETTERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     single: _builtins.bool
     """Send these as a transaction of their own."""
+    as_dead_letters: _builtins.bool
+    """Do not deliver these, but keep them as dead letters for `name`. This is for messages that a
+    client has received, and can neither use nor send back.
+    """
     @_builtins.property
     def batch(self) -> Global___Batch: ...
     def __init__(
@@ -1252,10 +1257,11 @@ class Sending(_message.Message):
         name: _builtins.str = ...,
         batch: Global___Batch | None = ...,
         single: _builtins.bool = ...,
+        as_dead_letters: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "name", b"name", "single", b"single"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_dead_letters", b"as_dead_letters", "batch", b"batch", "name", b"name", "single", b"single"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

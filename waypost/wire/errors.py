@@ -18,6 +18,13 @@ CLOSED = "the connection was closed, for a reason that is not known"
 HIDDEN_BY_A_WRITE = "Internal error from Core"
 """What gRPC puts in place of a call's status, if a write meets the call just as it ends."""
 
+NOT_IN_THE_FIRST_RELEASE = frozenset(
+    ["Commit", "Compact", "ExcludeReceivers", "ForgetMissing", "InspectQueue", "InviteMachine",
+     "Lease", "ListRevocations", "MendMessages", "Peek", "RemoveServer", "ResendMissing",
+     "ReserveIds", "RevokeCertificates", "ScanMessages"]
+)  # fmt: skip
+"""Of the calls that clients make."""
+
 _PROPERTY = "property."
 _IN_DOUBT = "in_doubt"
 # gRPC drops a call whose trailers pass 8 KiB. The message is in them twice, once percent-encoded.
@@ -73,8 +80,10 @@ def to_status(error: MQError) -> tuple[grpc.StatusCode, str, bytes]:
     return code, message, status.SerializeToString()
 
 
-def refusal_in(error: grpc.aio.AioRpcError) -> MQError | None:
+def refusal_in(error: BaseException) -> MQError | None:
     """The refusal that the other end sent, or None if the call was lost on the way."""
+    if not isinstance(error, grpc.aio.AioRpcError):
+        return None
     packed = (error.trailing_metadata() or grpc.aio.Metadata()).get(DETAILS)
     info = error_details_pb2.ErrorInfo()
     if packed and _unpack(packed, info):
@@ -121,6 +130,12 @@ def cause(error: BaseException) -> str:
     if details == HIDDEN_BY_A_WRITE:
         return CLOSED
     return REFUSED if "Connection refused" in details else printable(details[:300])
+
+
+def is_too_new(request: object, error: BaseException) -> bool:
+    """Whether a call failed because the other end runs a release that lacks it."""
+    call = type(request).__name__.removesuffix("Request")
+    return call in NOT_IN_THE_FIRST_RELEASE and cause(error) == OTHER_SERVER
 
 
 def never_sent(error: BaseException) -> bool:

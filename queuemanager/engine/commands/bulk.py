@@ -231,6 +231,9 @@ class Retry(_Filtered):
             batch = batch.with_properties(admin_queue=None, acknowledge=None, dead_letter=True)
             batch.system = replace(batch.system, destination=str(self.to)).by(self.caller)
             queue = None if transitions.goes_out(state, self.to) else state.queues.require(self.to)
+            is_ours = batch.system.source_machine == state.identity.guid
+            if self.caller.encrypted and not queue and not is_ours:
+                batch = _with_new_ids(state, batch)
         if queue and (rejection := reject_sender(self.caller, queue.info, state.changes.audit)):
             raise rejection.error
         batches = [batch]
@@ -244,3 +247,14 @@ class Retry(_Filtered):
                 for at in range(len(batch))
             ]
         transitions.deliver(state, parse_stored_name(batch.system.destination), batches)
+
+
+def _with_new_ids(state: State, batch: MessageBatch) -> MessageBatch:
+    """With TLS, no machine is believed about a message whose id names another machine."""
+    number, system = state.message_numbers.take(len(batch)), batch.system
+    shift = number - batch.number if system.first_in_transaction else 0
+    return replace(batch, number=number).with_system(
+        source_machine=state.identity.guid,
+        first_in_transaction=max(system.first_in_transaction + shift, 0),
+        last_in_transaction=system.last_in_transaction + shift,
+    )

@@ -20,6 +20,10 @@ from waypost.v1 import messaging_pb2 as pb
 from waypost.wire.messages import pack_refusal
 
 NOBODY = Outcome(MessageClass.NACK_BAD_DST_Q, "No queue stood behind the name when it was sent.")
+_UNCLAIMED = Outcome(
+    MessageClass.NACK_RECEIVE_REJECTED,
+    "Its receive was cancelled too late, and its queue did not take it back.",
+)
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Publish(Command[int]):
     checked: Mapping[bytes, tuple[bytes, Properties] | MQError]
     """Each kind of properties as it is to be stored, or its refusal, which comes in its turn."""
     transactional: bool
+    as_dead_letters: bool = False
 
     def apply(self, state: State) -> int:
         first = state.message_numbers.take(len(self.bodies))
@@ -125,6 +130,8 @@ def _publish(
 ) -> tuple[int, MQError | None]:
     """Gives how many it took, from the first, and why it did not take the next."""
     members = {send.name: True} if state.streams.to(send.name) else send.members
+    if send.as_dead_letters:
+        members = {}
     system = SystemProperties(
         source_machine=state.identity.guid,
         # Sizes are reckoned for the largest copy.
@@ -153,7 +160,9 @@ def _publish(
         return 0, error
     if (refusal := rejection or refusal) and (send.transactional or not batches):
         return 0, refusal
-    if commit.in_steps and fans_out(send.name):
+    if send.as_dead_letters:
+        transitions.dead_letter(state, batches, _UNCLAIMED)
+    elif commit.in_steps and fans_out(send.name):
         # Its link fans it out in steps, as it does after being offline.
         transitions.send_out(state, send.name, copy_for(send.name, batches, shared=False))
     elif not members:
