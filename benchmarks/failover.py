@@ -53,7 +53,7 @@ class _Office:
 
     def leader(self) -> Daemon:
         eventually(lambda: self._client.admin.status().standbys)
-        return self._daemons[self._client.admin.status().active]
+        return self._daemons[self._client.admin.status().active_address]
 
     def sender(self, leader: Process) -> Callable[[], object]:
         queue = self._client.open(_QUEUE)

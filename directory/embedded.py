@@ -10,8 +10,8 @@ import apsw
 from directory.store import Entry
 from waypost.model.errors import MQError
 from waypost.model.status import Status
-from waypost.serving.daemon import Signal
 from waypost.serving.storage import Format, close_database, open_database
+from waypost.serving.tasks import Signal
 from waypost.wire.pages import pages
 
 FORMAT = Format(

@@ -14,8 +14,9 @@ from directory.store import Entry
 from waypost.model.errors import MQError, invalid
 from waypost.model.status import Status
 from waypost.wire.channels import needs_replacing, responses, write
-from waypost.wire.credentials import Credentials, read_file
+from waypost.wire.credentials import Credentials
 from waypost.wire.errors import cause
+from waypost.wire.files import read_file
 
 _ROOT = b"/waypost/v1/"
 _PAGE = 1000

@@ -1,23 +1,17 @@
-"""Registers machines, sends them updates while they are attached, and removes them."""
+"""Registers machines, and removes them."""
 
-import asyncio
-import itertools
 import uuid
-from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 
 from directory import records
-from directory.index import Change
 from directory.queues import Queues
 from directory.reader import Reader
 from directory.replica import Replica
-from directory.revocations import RevocationRecords, is_revocation
+from directory.revocations import RevocationRecords
 from directory.servers import Servers
 from directory.writer import WriteAttempt, Writer
-from waypost.model import limits, trust
+from waypost.model import trust
 from waypost.model.callers import MACHINE, Caller, routed_machine
 from waypost.model.cluster import Machine, find_machine, routing_chain
 from waypost.model.errors import MQError, check_version, invalid, quote
@@ -26,25 +20,14 @@ from waypost.model.rights import Security
 from waypost.model.status import Status
 from waypost.model.trust import Revocation
 from waypost.serving.revocations import audit_revocation
-from waypost.v1 import directory_pb2 as pb
-from waypost.wire.codec import encode
-from waypost.wire.pages import pages
 from waypost.wire.requests import RequestId
 
-_HEARTBEAT = 0.4
-# A fleet attaches all at once, after its hub's restart, and must not hold up other calls.
-_ADMITTED_AT_ONCE = 8
 # These mean that the store cannot take a write now, not that the machine was refused.
 _STORE_TROUBLE = (Status.MQ_ERROR_NO_DS, Status.MQ_ERROR_DS_IS_FULL)
 
 
-def _key(machine: Machine) -> str:
+def key_of(machine: Machine) -> str:
     return f"{records.MACHINES}{machine.guid}"
-
-
-@lru_cache(maxsize=4096)
-def _host_of(value: bytes) -> str:
-    return pb.QueueRecord.FromString(value).queue.machine
 
 
 class Machines:
@@ -65,7 +48,6 @@ class Machines:
         self._servers = servers
         self._queues = queues
         self._revocations = revocations
-        self._admitting = asyncio.Semaphore(_ADMITTED_AT_ONCE)
 
     def origin_of(self, server: Caller, origin: str, method: str) -> Caller:
         """Believes a machine's routing servers. It is by attaching that a machine names them."""
@@ -75,75 +57,7 @@ class Machines:
         machine = named(origin)
         return routed_machine(server, origin, routing_chain(machine, named) if machine else [])
 
-    async def attach(
-        self,
-        machine: Machine,
-        foreign: Sequence[Machine],
-        heartbeat: bool,
-        revocations_checksum: bytes,
-        replace_lost: bool,
-    ) -> AsyncIterator[pb.AttachResponse]:
-        if replace_lost and (lost := await self._lost(machine)):
-            yield encode({"lost": lost}, pb.AttachResponse)
-            return
-        machine = replace(machine, server=self._replica.name, retired=False, connector=None)
-        hosts = {str(machine.guid)}
-        foreign_machines = {each.guid: each for each in foreign}
-
-        def track_foreign(known: Machine) -> None:
-            """A connector also gets updates for the queues of its foreign machines."""
-            if known.connector == machine.guid:
-                hosts.add(str(known.guid))
-                foreign_machines[known.guid] = known
-
-        def concerns(value: bytes) -> bool:
-            """A thousand shops must not each hear of all the others."""
-            other = records.machine(value)
-            return not (machine.dials_out and other.dials_out) or other.guid == machine.guid
-
-        def wanted(change: Change) -> bool:
-            if change.key.startswith(records.QUEUES):
-                return _host_of(change.new or change.old or b"") in hosts
-            if not change.key.startswith(records.MACHINES):
-                return is_revocation(change)
-            if change.new:
-                track_foreign(records.machine(change.new))
-            return any(concerns(value) for value in (change.old, change.new) if value)
-
-        self._servers.attached[machine.instance] += 1
-        try:
-            for turn in itertools.count():
-                resync = self._replica.resyncs
-                async with self._admitting:
-                    await self._admit(machine, first=turn == 0)
-                for each in [f for f in foreign_machines.values() if not f.retired]:
-                    if not self._replica.index.get(_key(each)):
-                        with suppress(MQError):
-                            await self._register_foreign(each)
-                stored = list(filter(concerns, self._replica.index.under(records.MACHINES)))
-                for value in stored:
-                    track_foreign(records.machine(value))
-                with self._replica.subscribe(True, wanted) as subscription:
-                    known = map(pb.Machine.FromString, stored)
-                    for at, page in enumerate(list(pages(known)) or [[]]):
-                        response = pb.AttachResponse(machines=page)
-                        if not at:
-                            response.MergeFrom(self._resync(revocations_checksum))
-                        yield _as_shown_to(machine, response)
-                    while resync == self._replica.resyncs and not subscription.overflowed:
-                        changes = await subscription.take(
-                            limits.PAGE, _HEARTBEAT if heartbeat else None
-                        )
-                        if any(_needs_resync(machine, change) for change in changes):
-                            break
-                        for some in pages(changes, lambda c: len(c.new or b"")):
-                            yield _as_shown_to(machine, _attach_response(some))
-                        if heartbeat and not changes:
-                            yield pb.AttachResponse()
-        finally:
-            self._servers.attached -= Counter([machine.instance])
-
-    async def _lost(self, machine: Machine) -> Machine | None:
+    async def lost(self, machine: Machine) -> Machine | None:
         """The one whose place it is to take. None if it has that one's GUID already."""
         await self._replica.catch_up()
         name, others = machine.name.lower(), self._reader.machines()
@@ -165,17 +79,6 @@ class Machines:
             )
         return lost
 
-    def _resync(self, checksum: bytes) -> pb.AttachResponse:
-        known = self._revocations.known
-        known.add(self._revocations.stored())
-        revocations = [] if checksum == known.checksum else known.all()
-        answer = {
-            "resync": True,
-            "revocations": revocations,
-            "revocations_checksum": known.checksum,
-        }
-        return encode(answer, pb.AttachResponse)
-
     async def find(self, name: str) -> Machine:
         """A fresh read, by name or by GUID."""
         await self._replica.catch_up()
@@ -194,16 +97,14 @@ class Machines:
                 f"{host.name} is foreign itself or an edge, and so cannot be a connector."
             )
         foreign = Machine(uuid.uuid4(), name, "", connector=host.guid)
-        return await self._register_foreign(foreign, request)
+        return await self.register_foreign(foreign, request)
 
-    async def _register_foreign(
-        self, machine: Machine, request: RequestId | None = None
-    ) -> Machine:
+    async def register_foreign(self, machine: Machine, request: RequestId | None = None) -> Machine:
         claim = records.machine_claim(machine.name)
 
         async def decide(attempt: WriteAttempt) -> Machine:
             host_key = f"{records.MACHINES}{machine.connector}"
-            value, owner, host = await attempt.read_for_write(_key(machine), claim, host_key)
+            value, owner, host = await attempt.read_for_write(key_of(machine), claim, host_key)
             if not host or records.machine(host).retired:
                 raise MQError(Status.MQ_ERROR_MACHINE_NOT_FOUND, "Its connector has been removed.")
             if owner and not value:
@@ -212,7 +113,7 @@ class Machines:
                 # Rewriting the connector's record makes a concurrent removal of it retry.
                 attempt.put(host_key, host)
                 attempt.put(claim, machine.guid)
-                attempt.put(_key(machine), machine)
+                attempt.put(key_of(machine), machine)
                 return machine
             if (known := records.machine(value)).connector != machine.connector:
                 raise MQError(
@@ -235,12 +136,12 @@ class Machines:
         found = await self.find(name)
 
         async def decide(attempt: WriteAttempt) -> None:
-            (value,) = await attempt.read_for_write(_key(found))
+            (value,) = await attempt.read_for_write(key_of(found))
             old = records.machine(value) if value else found
             check_version(f"The list of machine {old.name}", old.security_version, if_version)
             security = Security(access=given.access, audit=given.audit).over(old.security)
             version = old.security_version + 1
-            attempt.put(_key(old), replace(old, security=security, security_version=version))
+            attempt.put(key_of(old), replace(old, security=security, security_version=version))
 
         await self._writer.write(decide, request)
 
@@ -250,14 +151,14 @@ class Machines:
 
         async def sign_out(attempt: WriteAttempt) -> Machine:
             """With no instance on record, the machine cannot attach again without a write."""
-            (value,) = await attempt.read_for_write(_key(found))
+            (value,) = await attempt.read_for_write(key_of(found))
             machine = records.machine(value) if value else found
             await self._require_unused(machine)
-            attempt.put(_key(machine), replace(machine, instance=""))
+            attempt.put(key_of(machine), replace(machine, instance=""))
             return machine
 
         async def retire(attempt: WriteAttempt) -> None:
-            value, owner = await attempt.read_for_write(_key(found), claim)
+            value, owner = await attempt.read_for_write(key_of(found), claim)
             machine = records.machine(value) if value else found
             if machine.instance and not machine.edge:
                 raise _running(machine)
@@ -265,7 +166,7 @@ class Machines:
             await self._require_unused(signed_out)
             if owner == str(machine.guid).encode():
                 attempt.delete(claim)
-            attempt.put(_key(machine), replace(machine, retired=True))
+            attempt.put(key_of(machine), replace(machine, retired=True))
 
         # Retiring comes last, so that a removal that was cut short can be run again by name. A
         # machine that starts before then publishes its queues again.
@@ -288,11 +189,11 @@ class Machines:
                     f"{machine.name} is the connector of {foreign.name}. Remove that one first.",
                 )
 
-    async def _admit(self, machine: Machine, first: bool) -> None:
+    async def admit(self, machine: Machine, first: bool) -> None:
         claim = records.machine_claim(machine.name)
 
         async def decide(attempt: WriteAttempt) -> None:
-            value, owner = await attempt.read(_key(machine), claim)
+            value, owner = await attempt.read(key_of(machine), claim)
             if owner and owner.decode() != str(machine.guid):
                 raise MQError(
                     Status.MQ_ERROR_MACHINE_EXISTS,
@@ -324,14 +225,14 @@ class Machines:
                 admitted = replace(machine, **kept)  # type: ignore[arg-type]
             if known != admitted:
                 attempt.put(claim, machine.guid)
-                attempt.put(_key(machine), admitted)
+                attempt.put(key_of(machine), admitted)
 
         try:
             await self._writer.write(decide, edge=machine.name.lower() if machine.edge else "")
         except MQError as error:
             # A known machine may stay attached while etcd is down. The next resync restarts
             # `attach`'s outer loop, which registers it properly.
-            value = self._replica.index.get(_key(machine))
+            value = self._replica.index.get(key_of(machine))
             if error.status not in _STORE_TROUBLE or not value:
                 raise
             await self._check_against(machine, records.machine(value), first)
@@ -371,35 +272,3 @@ def _running(machine: Machine) -> MQError:
         Status.MQ_ERROR_ILLEGAL_OPERATION,
         f"{machine.name} is running. Stop it or take it offline before removing it.",
     )
-
-
-def _needs_resync(machine: Machine, change: Change) -> bool:
-    """Whether the directory has lost or replaced something of this machine's."""
-    if change.key == _key(machine):
-        if not change.new:
-            return True
-        new = records.machine(change.new)
-        return new.retired or (new.instance, new.server) != (machine.instance, machine.server)
-    if change.new is None and change.old and change.key.startswith(records.QUEUES):
-        return not pb.QueueRecord.FromString(change.old).deleted
-    return False
-
-
-def _attach_response(changes: list[Change]) -> pb.AttachResponse:
-    response = pb.AttachResponse()
-    for change in changes:
-        if change.new is not None:
-            if is_revocation(change):
-                response.revocations.add().MergeFromString(change.new)
-            elif change.key.startswith(records.QUEUES):
-                response.records.add().MergeFromString(change.new)
-            else:
-                response.machines.add().MergeFromString(change.new)
-    return response
-
-
-def _as_shown_to(machine: Machine, response: pb.AttachResponse) -> pb.AttachResponse:
-    for other in response.machines if machine.edge else ():
-        if other.guid != str(machine.guid):
-            other.ClearField("security")
-    return response

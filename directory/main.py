@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from directory import metrics
+from directory.attachments import Attachments
 from directory.embedded import Embedded
 from directory.etcd import Etcd, Login
 from directory.index import Index
@@ -26,13 +27,15 @@ from directory.service import FOR_EDGES, DirectoryAdminService, DirectoryService
 from directory.store import Store
 from directory.writer import Writer
 from waypost.model.grammar import machine_name
-from waypost.serving import daemon
-from waypost.serving.daemon import flag
+from waypost.model.values import DIRECTORY_PORT
+from waypost.serving import daemon, flags
 from waypost.serving.expiry import Expiries
+from waypost.serving.flags import flag
 from waypost.serving.metrics import exposing
 from waypost.serving.revocations import Revocations
 from waypost.serving.server import Endpoint, serving
 from waypost.serving.storage import locked_folder
+from waypost.serving.tasks import supervised
 from waypost.serving.trust import Trust
 from waypost.wire.credentials import Credentials
 
@@ -57,10 +60,22 @@ async def directory_server(
         revocations = RevocationRecords(revoked, replica, writer)
         servers = Servers(endpoint, replica, writer, expiries)
         machines = Machines(replica, reader, writer, servers, queues, revocations)
+        attachments = Attachments(replica, machines, servers, revocations)
         outcomes = Outcomes(store, replica)
-        parts = (replica, reader, queues, lists, machines, servers, outcomes, revocations, writer)
+        parts = (
+            replica,
+            reader,
+            queues,
+            lists,
+            machines,
+            servers,
+            outcomes,
+            revocations,
+            writer,
+            attachments,
+        )
 
-        tasks = await stack.enter_async_context(daemon.supervised())
+        tasks = await stack.enter_async_context(supervised())
         services = {
             "DirectoryService": DirectoryService(*parts),
             "DirectoryAdminService": DirectoryAdminService(*parts),
@@ -83,7 +98,7 @@ async def directory_server(
 
 def start(
     endpoint: Endpoint,
-    data: daemon.Data,
+    data: flags.Data,
     name: Annotated[
         str | None, flag("name", "This server's name. Default: the computer's.")
     ] = None,
@@ -93,26 +108,22 @@ def start(
         flag("store", "The embedded store, used with no --etcd. Default: in the data folder."),
     ] = None,
     etcd_ca: Annotated[
-        Path | None, daemon.file_flag("etcd-ca", "Use TLS, trusting this CA.")
+        Path | None, flags.file_flag("etcd-ca", "Use TLS, trusting this CA.")
     ] = None,
-    etcd_cert: Annotated[
-        Path | None, daemon.file_flag("etcd-cert", "A client certificate.")
-    ] = None,
-    etcd_key: Annotated[
-        Path | None, daemon.file_flag("etcd-key", "That certificate's key.")
-    ] = None,
+    etcd_cert: Annotated[Path | None, flags.file_flag("etcd-cert", "A client certificate.")] = None,
+    etcd_key: Annotated[Path | None, flags.file_flag("etcd-key", "That certificate's key.")] = None,
     etcd_user: Annotated[str | None, flag("etcd-user", "Log in to etcd as this user.")] = None,
     etcd_password_file: Annotated[
-        Path | None, daemon.file_flag("etcd-password-file", "Holds that user's password.")
+        Path | None, flags.file_flag("etcd-password-file", "Holds that user's password.")
     ] = None,
 ) -> None:
     """Runs a Waypost directory server."""
-    name = daemon.checked("name", machine_name, name or socket.gethostname().partition(".")[0])
+    name = flags.checked("name", machine_name, name or socket.gethostname().partition(".")[0])
     if "@" in (etcd or ""):
         raise typer.BadParameter("--etcd takes no login. Use --etcd-user and --etcd-password-file.")
     # etcd's own tools take URLs, so people paste them.
     bare = (etcd or "").replace("https://", "").replace("http://", "").replace("/", "")
-    members = daemon.addresses("etcd", bare, 2379)
+    members = flags.addresses("etcd", bare, 2379)
     if members and store:
         raise typer.BadParameter("Give --etcd or --store, not both.")
     if bool(etcd_cert) != bool(etcd_key):
@@ -131,7 +142,7 @@ def start(
 
 
 def main() -> None:
-    daemon.command(start, 7802)()
+    flags.command(start, DIRECTORY_PORT)()
 
 
 if __name__ == "__main__":

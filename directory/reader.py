@@ -132,11 +132,7 @@ class Reader:
                     Status.MQ_ERROR_UNSUPPORTED_FORMATNAME_OPERATION,
                     f"The directory knows public queues only, and {quote(name)} is not one.",
                 )
-        decoded = [
-            decode(directory_pb2.QueueRecord.FromString(value), QueueRecord)
-            for value in found
-            if value
-        ]
+        decoded = [records.queue(value) for value in found if value]
         return [record for record in decoded if not record.deleted]
 
     def _meant_by_label(self, labelled: Iterable[bytes], caller: Caller) -> list[bytes | None]:

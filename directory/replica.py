@@ -14,8 +14,8 @@ from waypost.model.backoff import Backoff
 from waypost.model.cluster import ServerRecord
 from waypost.model.errors import MQError
 from waypost.model.status import Status
-from waypost.serving.daemon import Signal
 from waypost.serving.storage import CannotRun
+from waypost.serving.tasks import Signal
 
 log = logging.getLogger("waypost.directory")
 

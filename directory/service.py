@@ -6,6 +6,7 @@ from functools import partial
 from operator import itemgetter
 
 from directory import authorities, multicast
+from directory.attachments import Attachments
 from directory.lists import Lists
 from directory.machines import Machines
 from directory.outcomes import Outcomes
@@ -19,7 +20,7 @@ from waypost.model import values
 from waypost.model.callers import Caller, denied
 from waypost.model.cluster import DistributionList, Machine, dial_out_address
 from waypost.model.errors import invalid, quote
-from waypost.model.grammar import aliases, machine_name, parse_name
+from waypost.model.grammar import machine_name, other_names, parse_name
 from waypost.model.names import HERE, PublicName
 from waypost.model.queues import (
     PROPERTIES,
@@ -61,6 +62,7 @@ class Parts:
     outcomes: Outcomes
     revocations: RevocationRecords
     writer: Writer
+    attachments: Attachments
 
     async def _once(
         self,
@@ -205,14 +207,16 @@ class DirectoryService(Parts, directory_pb2_grpc.DirectoryServiceServicer):
             replace(_checked(each), address="", connector=machine.guid)
             for each in (decode(each, Machine) for each in request.foreign)
         ]
-        return self.machines.attach(
+        return self.attachments.attach(
             replace(
                 _checked(machine),
                 address=values.argument("address", values.address, machine.address),
                 instance=str(values.argument("instance", values.guid, machine.instance)),
                 via=machine.via and values.argument("via", machine_name, machine.via),
                 edge=edge,
-                aliases=() if edge else values.argument("aliases", aliases, machine.aliases),
+                also_known_as=()
+                if edge
+                else values.argument("also_known_as", other_names, machine.also_known_as),
             ),
             foreign,
             heartbeat=not call.tunnel,

@@ -12,7 +12,7 @@ from waypost.model import limits
 from waypost.model.backoff import Backoff
 from waypost.model.errors import DirectoryUnavailable, MQError, in_doubt
 from waypost.model.status import Status
-from waypost.serving.limits import Allowance
+from waypost.serving.limits import RateLimit
 from waypost.wire.requests import RequestId
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Writer:
     def __init__(self, store: Store, replica: Replica) -> None:
         self._store = store
         self._replica = replica
-        self._allowance = Allowance("changes to the directory", limits.EDGE_DIRECTORY_BYTES)
+        self._rate_limit = RateLimit("changes to the directory", limits.EDGE_DIRECTORY_BYTES)
 
     async def write(
         self,
@@ -95,7 +95,7 @@ class Writer:
                         break
                     if edge and not written:
                         size = sum(len(value or b"") for value in attempt.changes.values())
-                        self._allowance.spend(edge, size + _BYTES_FOR_A_WRITE)
+                        self._rate_limit.spend(edge, size + _BYTES_FOR_A_WRITE)
                     written.update(attempt.changes)
                     if records.FORMAT not in attempt.expect:
                         await attempt.read()

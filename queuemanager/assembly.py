@@ -5,7 +5,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,9 +26,10 @@ from queuemanager.api.trust import TrustCalls
 from queuemanager.cluster.connections import Connections
 from queuemanager.cluster.dialling import AllowedPeers
 from queuemanager.cluster.directory import DirectoryClient
+from queuemanager.cluster.edge_authority import EdgeAuthority
 from queuemanager.cluster.enrolment import Enrolment
 from queuemanager.cluster.hub import Hub
-from queuemanager.cluster.joining import Membership
+from queuemanager.cluster.joining import EdgeFolder
 from queuemanager.cluster.multicast import MulticastPublisher
 from queuemanager.cluster.peers import Peers
 from queuemanager.cluster.reconciler import Reconciler
@@ -59,12 +60,12 @@ from waypost.model import values
 from waypost.model.callers import EDGES
 from waypost.model.cluster import Machine, dial_out_address
 from waypost.model.trust import Token
-from waypost.serving import daemon
 from waypost.serving.expiry import Expiries
 from waypost.serving.metrics import exposing
 from waypost.serving.revocations import Revocations
 from waypost.serving.server import Endpoint, serving
 from waypost.serving.storage import CannotRun, locked_folder
+from waypost.serving.tasks import supervised
 from waypost.serving.trust import Trust
 from waypost.v1.directory_pb2 import AttachRequest, AttachResponse
 from waypost.wire.codec import decode, encode
@@ -75,23 +76,23 @@ log = logging.getLogger("waypost.queuemanager")
 _SECONDS_BETWEEN_HEARTBEATS = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     name: str | None
     endpoint: Endpoint
-    directories: Sequence[str] = ()
-    peers: Mapping[str, str] = field(default_factory=dict)
-    quota_kib: int | None = None
-    allowed_peers: AllowedPeers = field(default_factory=AllowedPeers)
-    create_through_service: bool = True
-    via: str = ""
-    hub: Sequence[str] = ()
-    token: Token | None = None
-    postgres: str = ""
-    backup: Path | None = None
-    replace_lost: bool = False
-    queues: Path | None = None
-    aliases: tuple[str, ...] = ()
+    directories: Sequence[str]
+    peers: Mapping[str, str]
+    quota_kib: int | None
+    allowed_peers: AllowedPeers
+    create_through_service: bool
+    via: str
+    hub: Sequence[str]
+    token: Token | None
+    postgres: str
+    backup: Path | None
+    replace_lost: bool
+    queues: Path | None
+    also_known_as: tuple[str, ...]
 
 
 @asynccontextmanager
@@ -106,17 +107,17 @@ async def queue_manager(data: Path, settings: Settings) -> AsyncIterator[None]:
             if settings.postgres
             else stores.on_disk(data, settings.backup)
         )
-        membership = Membership(data)
+        edge_folder = EdgeFolder(data)
         if settings.token:
             # Another machine's folder must not spend the token, nor a refused token name a new one.
             if has_identity(store):
                 identify(store, settings.name, "")
-            await membership.join(settings.token, list(settings.hub or settings.token.hub))
-        elif membership.is_unfinished and not has_identity(store):
+            await edge_folder.join(settings.token, list(settings.hub or settings.token.hub))
+        elif edge_folder.is_unfinished and not has_identity(store):
             raise CannotRun(f"{data} has not finished joining its hub. Start it with --join again.")
-        guid, name = identify(store, settings.name, membership.name or computer.partition(".")[0])
-        hubs = settings.hub or membership.hub
-        credentials = membership.credentials if membership.hub else endpoint.credentials
+        guid, name = identify(store, settings.name, edge_folder.name or computer.partition(".")[0])
+        hubs = settings.hub or edge_folder.hub
+        credentials = edge_folder.credentials if edge_folder.hub else endpoint.credentials
         dials_out, is_edge = bool(hubs), _is_edge(credentials)
         if is_edge and (not hubs or settings.directories or settings.via):
             raise CannotRun(
@@ -130,13 +131,13 @@ async def queue_manager(data: Path, settings: Settings) -> AsyncIterator[None]:
             endpoint.listen,
             settings.via,
             computer,
-            dials_out,
-            is_edge,
-            settings.aliases,
+            dials_out=dials_out,
+            edge=is_edge,
+            also_known_as=settings.also_known_as,
         )
         engine = Engine(store, identity, settings.quota_kib, values.now())
         runner = stack.enter_context(closing(Runner(engine)))
-        tasks = await stack.enter_async_context(daemon.supervised())
+        tasks = await stack.enter_async_context(supervised())
         log_events(runner)
         waiting = Waiting(runner)
 
@@ -146,7 +147,8 @@ async def queue_manager(data: Path, settings: Settings) -> AsyncIterator[None]:
         directory = DirectoryClient(runner, settings.directories, peers, connections, uplink)
         (revoked := Revocations(data)).load()
         revocations = RevocationExchange(revoked, runner, directory, is_edge)
-        enrolment = Enrolment(runner, peers, endpoint.credentials, revoked)
+        authority = EdgeAuthority(runner, endpoint.credentials)
+        enrolment = Enrolment(runner, peers, endpoint.credentials, authority, revoked)
         expiries = Expiries([endpoint.credentials, credentials], revoked)
         expiries.of_shops = enrolment.certificates
         hub = Hub(runner, directory, peers, enrolment)
@@ -199,7 +201,7 @@ async def queue_manager(data: Path, settings: Settings) -> AsyncIterator[None]:
             if update.HasField("lost"):
                 await registration.replace(decode(update.lost, Machine))
             if update.resync:
-                enrolment.must_share.set()
+                authority.must_share.set()
                 multicast.is_due.set()
             revocations.on_update(update)
             await peers.learn(update.machines)
@@ -222,18 +224,17 @@ async def queue_manager(data: Path, settings: Settings) -> AsyncIterator[None]:
             expiries,
             router.origin_of,
             FOR_EDGES,
-            router.check_edge,
-            enrolment.authorities,
-            name if is_edge else "",
+            check_edge=router.check_edge,
+            edge_authorities=authority.certificates,
+            own_edge=name if is_edge else "",
         )
-        server = serving(
-            endpoint, served, trust, router, False, partial(http.protocol, identity, endpoint)
-        )
+        serve_http = partial(http.protocol, identity, endpoint)
+        server = serving(endpoint, served, trust, router, is_open=False, http=serve_http)
         dispatcher = await stack.enter_async_context(server)
         if uplink:
             tasks.start(uplink.keep_attached(dispatcher))
-            if membership.hub:
-                tasks.start(membership.keep_renewed(uplink))
+            if edge_folder.hub:
+                tasks.start(edge_folder.keep_renewed(uplink))
         if endpoint.http:
             await stack.enter_async_context(
                 exposing(endpoint.http, metrics.collect, status.readiness)
@@ -250,9 +251,9 @@ async def queue_manager(data: Path, settings: Settings) -> AsyncIterator[None]:
             multicast.keep_published(),
             outgoing.run(),
             recounts.run(),
-            enrolment.keep_authorities_shared(directory),
+            authority.keep_shared(directory),
             revocations.keep_in_step(),
-            enrolment.watch_files(),
+            authority.watch_files(),
             expiries.keep_warning(),
             receiver.drop_unused_pieces(),
         ):

@@ -11,12 +11,12 @@ import typer
 from queuemanager import stores
 from queuemanager.assembly import Settings, queue_manager
 from queuemanager.cluster.dialling import DEFAULT, AllowedPeers
-from queuemanager.engine.identity import DEFAULT_PORT
 from queuemanager.engine.setup import identify
-from waypost.model.grammar import aliases, machine_name
+from waypost.model.grammar import machine_name, other_names
 from waypost.model.trust import Token
-from waypost.serving import daemon
-from waypost.serving.daemon import flag
+from waypost.model.values import DEFAULT_PORT, DIRECTORY_PORT
+from waypost.serving import daemon, flags
+from waypost.serving.flags import flag
 from waypost.serving.server import Endpoint
 from waypost.serving.storage import CannotRun, locked_folder
 
@@ -39,14 +39,14 @@ def _peers(entries: list[str]) -> dict[str, str]:
         if entry.strip():
             if not address.strip():
                 raise typer.BadParameter("must be NAME=HOST:PORT", param_hint="--peer")
-            (where,) = daemon.addresses("peer", address, DEFAULT_PORT)
-            peers[daemon.checked("peer", machine_name, name)] = where
+            (where,) = flags.addresses("peer", address, DEFAULT_PORT)
+            peers[flags.checked("peer", machine_name, name)] = where
     return peers
 
 
 def start(
     endpoint: Endpoint,
-    data: daemon.Data,
+    data: flags.Data,
     name: Annotated[
         str | None, flag("name", "This machine's name. Default: the folder's, or the computer's.")
     ] = None,
@@ -97,7 +97,7 @@ def start(
         flag("replace-lost", "If the store is empty, become the directory's machine of this name."),
     ] = False,
     queues: Annotated[
-        Path | None, daemon.file_flag("queues", "Apply this `waypost apply` file at the start.")
+        Path | None, flags.file_flag("queues", "Apply this `waypost apply` file at the start.")
     ] = None,
     also_known_as: Annotated[
         str,
@@ -105,15 +105,15 @@ def start(
     ] = "",
 ) -> None:
     """Runs a Waypost queue manager."""
-    name = None if name is None else daemon.checked("name", machine_name, name)
+    name = None if name is None else flags.checked("name", machine_name, name)
     if postgres and (not name or new_identity or join is not None):
         raise typer.BadParameter("--postgres needs --name, and takes no --join or --new-identity.")
     if new_identity:
         daemon.run(_renewed(data, name))
         return
-    directories = daemon.addresses("directory", directory, 7802)
-    hubs = daemon.addresses("hub", hub, DEFAULT_PORT)
-    token = daemon.checked("join", Token.parse, join) if join is not None else None
+    directories = flags.addresses("directory", directory, DIRECTORY_PORT)
+    hubs = flags.addresses("hub", hub, DEFAULT_PORT)
+    token = flags.checked("join", Token.parse, join) if join is not None else None
     if token and (name or token.name).lower() != token.name.lower():
         raise typer.BadParameter(f"The token is for machine {token.name}. Leave --name out.")
     if (hubs or token) and (directories or via):
@@ -121,32 +121,31 @@ def start(
         raise typer.BadParameter(f"{given} replaces --directory and --via. Leave those out.")
     if hubs and allow_peers != DEFAULT:
         raise typer.BadParameter("With --hub, it is the hub's --allow-peers that counts.")
-    allowed = daemon.checked("allow-peers", AllowedPeers.parse, allow_peers)
+    allowed = flags.checked("allow-peers", AllowedPeers.parse, allow_peers)
+    names = [each for each in also_known_as.split(",") if each.strip()]
     settings = Settings(
-        token.name if token else name,
-        endpoint,
-        directories,
-        _peers(peer or []),
-        quota_kib,
-        allowed,
-        not no_create_through_service,
-        via and daemon.checked("via", machine_name, via),
-        hubs,
-        token,
-        postgres,
-        restore_from,
-        replace_lost,
-        queues,
-        daemon.checked(
-            "also-known-as", aliases, [n for n in also_known_as.split(",") if n.strip()]
-        ),
+        name=token.name if token else name,
+        endpoint=endpoint,
+        directories=directories,
+        peers=_peers(peer or []),
+        quota_kib=quota_kib,
+        allowed_peers=allowed,
+        create_through_service=not no_create_through_service,
+        via=via and flags.checked("via", machine_name, via),
+        hub=hubs,
+        token=token,
+        postgres=postgres,
+        backup=restore_from,
+        replace_lost=replace_lost,
+        queues=queues,
+        also_known_as=flags.checked("also-known-as", other_names, names),
     )
     while daemon.run(queue_manager(data, settings)):
         pass
 
 
 def main() -> None:
-    daemon.command(start, DEFAULT_PORT)()
+    flags.command(start, DEFAULT_PORT)()
 
 
 if __name__ == "__main__":

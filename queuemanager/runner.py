@@ -24,8 +24,8 @@ from queuemanager.engine.deduplication import ForgetOldOutcomes
 from waypost.model import limits, values
 from waypost.model.errors import MQError
 from waypost.model.status import Status
-from waypost.serving.daemon import Signal
 from waypost.serving.storage import CannotRun
+from waypost.serving.tasks import Signal
 
 log = logging.getLogger("waypost.queuemanager")
 

@@ -5,48 +5,13 @@ It passes bytes unread, so TLS and the caller's identity end at the active daemo
 
 import asyncio
 import logging
-from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import Protocol
-
-from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily as Gauge
 
 from waypost.model.limits import KIB
+from waypost.model.values import host_and_port
 from waypost.serving.storage import CannotRun
 
 log = logging.getLogger("waypost.queuemanager")
-
-
-class Daemons(Protocol):
-    """What one of a machine's daemons knows of them all."""
-
-    address: str
-    active: str
-    standbys: tuple[str, ...]
-    has_synchronous_standby: bool
-
-    @property
-    def is_overdue(self) -> bool: ...
-
-
-def readiness(daemons: Daemons) -> tuple[bool, str]:
-    if not daemons.active or daemons.is_overdue:
-        return False, "no daemon is known to be active; see the log"
-    is_me = daemons.active == daemons.address
-    return True, "active" if is_me else f"standing by for {daemons.active}"
-
-
-def gauges(daemons: Daemons) -> Iterator[Metric]:
-    is_me = daemons.active == daemons.address
-    yield Gauge("waypost_active", "1 on the active daemon, and 0 on a standby.", is_me)
-    if is_me:
-        yield Gauge("waypost_standbys", "Daemons that stand by.", len(daemons.standbys))
-        yield Gauge(
-            "waypost_postgres_synchronous_standby",
-            "Whether PostgreSQL has a synchronous standby that this user can see.",
-            daemons.has_synchronous_standby,
-        )
 
 
 class Standby:
@@ -55,9 +20,9 @@ class Standby:
         self._relays: set[asyncio.Task[None]] = set()
 
     async def listen(self, address: str) -> asyncio.Server:
-        host, _, port = address.rpartition(":")
+        host, port = host_and_port(address)
         try:
-            return await asyncio.start_server(self._accept, host.strip("[]"), port, backlog=1024)
+            return await asyncio.start_server(self._accept, host, port, backlog=1024)
         except OSError as error:
             raise CannotRun(f"Cannot listen on {address}: {error.strerror}.") from None
 
@@ -78,9 +43,9 @@ class Standby:
         return relay.add_done_callback(lambda _: writer.close())
 
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        host, _, port = self._target.rpartition(":")
+        host, port = host_and_port(self._target)
         with suppress(OSError):
-            far_reader, far_writer = await asyncio.open_connection(host.strip("[]"), port)
+            far_reader, far_writer = await asyncio.open_connection(host, port)
             await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
 
 

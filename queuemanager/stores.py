@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from prometheus_client import Metric
 
-from queuemanager.standby import Daemons, Standby, gauges, readiness
+from queuemanager.diagnostics.daemons import Daemons, gauges, readiness
+from queuemanager.standby import Standby
 from queuemanager.storage.interface import Store
 from queuemanager.storage.sqlite.migration import open_store
 from waypost.model import values

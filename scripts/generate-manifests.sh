@@ -9,7 +9,7 @@ mkdir -p "$out/base" "$out/overlays/per-node"
 heading() { echo "# Written from k8s/chart by \`make generate\`. Change it there."; }
 render() {
     heading
-    "$helm" template waypost k8s/chart -n waypost --kube-version 1.34 --set "kustomize=$1" -s "templates/$2.yaml" |
+    "$helm" template waypost k8s/chart -n waypost --kube-version 1.34 --set "internal.kustomize=$1" -s "templates/$2.yaml" |
         grep -v '^# Source: \|^$'
 }
 

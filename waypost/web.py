@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import suppress
-from ipaddress import ip_address
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+
+from waypost.model.values import is_loopback
 
 
 def _is_a_bug(record: logging.LogRecord) -> bool:
@@ -39,7 +39,4 @@ def is_for_loopback(request: web.BaseRequest, other_names: Collection[str] = ())
     """Any other Host means DNS rebinding. Any port will do, since a tunnel may change it."""
     given = request.headers.get("Host", "localhost").lower()
     host = given[1:].partition("]")[0] if given.startswith("[") else given.partition(":")[0]
-    with suppress(ValueError):
-        if ip_address(host).is_loopback:
-            return True
-    return host.removesuffix(".") in ("localhost", *other_names)
+    return is_loopback(host) or host.removesuffix(".") in ("localhost", *other_names)

@@ -71,5 +71,6 @@ monitoring:
   labels: {}            # For all three.
   manual: docs          # Where alerts' links find runbooks.md.
 
-# Only for scripts/generate.sh, which writes the kustomize manifests: StatefulSet or DaemonSet.
-kustomize: ""
+# Not for users. The project writes its kustomize manifests with this.
+internal:
+  kustomize: ""

@@ -1,1 +1,1 @@
-"""The calls that a queue manager serves. Only `grpc.py` knows how they arrive."""
+"""The calls that a queue manager serves. Only `grpc.py` and `http/` know how they arrive."""

@@ -10,8 +10,7 @@ from queuemanager.api.invocation import Invocation
 from queuemanager.cluster.directory import DirectoryClient
 from queuemanager.cluster.resolver import Resolver
 from queuemanager.diagnostics.status import Status
-from queuemanager.engine.commands.bulk import PurgeOutgoing
-from queuemanager.engine.commands.inspection import Compact
+from queuemanager.engine.commands.bulk import Compact, PurgeOutgoing
 from queuemanager.engine.commands.links import PauseLink, SetOffline
 from queuemanager.engine.commands.missing import ForgetMissing, ResendMissing
 from queuemanager.runner import Runner
@@ -85,7 +84,7 @@ class AdminCalls:
         self, request: pb.ForgetMissingRequest, invocation: Invocation
     ) -> pb.ForgetMissingResponse:
         return await invocation.finish(
-            ForgetMissing(request.sender.strip()), lambda _: pb.ForgetMissingResponse()
+            ForgetMissing(request.origin.strip()), lambda _: pb.ForgetMissingResponse()
         )
 
     async def Compact(self, request: object, invocation: Invocation) -> pb.CompactResponse:

@@ -36,7 +36,7 @@ from waypost.v1 import messaging_pb2 as pb
 from waypost.wire.codec import present
 from waypost.wire.requests import RequestId
 
-_VERDICTS = ("ack", "release", "reject", "extend")
+VERDICTS = ("ack", "release", "reject", "extend")
 _CHOICE = ("name", "timeout", "lookup_id", "seek", "correlation_id", "id")
 _DEFAULT_DURATION, _DEFAULT_WAIT, DEFAULT_PAGE = 30, 5, 100
 # A token is this and, if the lease was taken through another machine, the queue's name.
@@ -96,7 +96,7 @@ class LeaseCalls:
             commit = CommitLeases(
                 invocation.caller,
                 sends := await self._sends(request, invocation.caller),
-                {each: [_unpack(t)[0] for t in getattr(request, each)] for each in _VERDICTS},
+                {each: [_unpack(t)[0] for t in getattr(request, each)] for each in VERDICTS},
                 values.argument("delay", values.seconds, request.delay),
                 _duration(request),
             )
@@ -158,7 +158,7 @@ def _reservation(commit: str, caller: Caller) -> RequestId:
 
 def queues_in(request: pb.CommitRequest) -> set[str]:
     """Those that its leases are on. An empty name stands for any on the machine that was called."""
-    tokens = [token for verdict in _VERDICTS for token in getattr(request, verdict)]
+    tokens = [token for verdict in VERDICTS for token in getattr(request, verdict)]
     if len(tokens) > limits.LEASES_PER_CALLER:
         raise invalid(f"A commit settles at most {limits.LEASES_PER_CALLER:,} leases.")
     names = {_unpack(each)[1] for each in tokens}

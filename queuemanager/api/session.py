@@ -171,8 +171,7 @@ class _Connection:
         except MQError as error:
             response = _refusal(error)
         self._reading = self._read_timeout = None
-        columns = (messages.bodies, messages.properties, messages.systems) if self._notices else ()
-        if (size := sum([sum(map(len, column)) for column in columns])) > _NOTICE_BYTES:
+        if self._notices and (size := messages.size) > _NOTICE_BYTES:
             await self._respond(number, pb.SessionResponse(coming=size))
         await self._respond(number, response)
 

@@ -10,7 +10,7 @@ import grpc
 
 from waypost.model.errors import MQError
 from waypost.model.limits import MIB
-from waypost.serving.daemon import Tasks
+from waypost.serving.tasks import Tasks
 from waypost.tunnel.tunnel import Tunnel
 from waypost.v1.tunnel_pb2 import TunnelFrame
 from waypost.v1.tunnel_pb2_grpc import TunnelServiceStub

@@ -15,7 +15,7 @@ _PATTERN = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.*-]+)(:[0-9]+)?")
 
 @dataclass(frozen=True)
 class AllowedPeers:
-    entries: Sequence[str] = tuple(DEFAULT.split(","))
+    entries: Sequence[str]
 
     @classmethod
     def parse(cls, text: object) -> "AllowedPeers":

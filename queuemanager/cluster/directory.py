@@ -26,7 +26,7 @@ from waypost.model.callers import Caller
 from waypost.model.cluster import Mode
 from waypost.model.errors import DirectoryUnavailable, MQError, in_doubt
 from waypost.model.status import Status
-from waypost.serving.daemon import Signal
+from waypost.serving.tasks import Signal
 from waypost.v1 import directory_pb2 as pb
 from waypost.v1.directory_pb2_grpc import DirectoryAdminServiceStub, DirectoryServiceStub
 from waypost.wire.channels import read, responses
@@ -112,6 +112,21 @@ class DirectoryClient:
         """Just after the start, the mode is not known yet."""
         if not self.has_tried:
             await self.wait_while_searching()
+
+    async def keep_telling(
+        self, is_due: asyncio.Event, tell: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Runs `tell` whenever the event is set, and again until the directory has heard it."""
+        backoff = Backoff(first=1, longest=60)
+        while await is_due.wait():
+            is_due.clear()
+            try:
+                if self.configured:
+                    await tell()
+                backoff.reset()
+            except MQError:
+                await self.changed.wait(backoff.next())
+                is_due.set()
 
     async def check(self) -> None:
         """A tunnel is silent while nothing changes, so this asks if the server is still there."""

@@ -16,12 +16,12 @@ from waypost.model import limits, values
 from waypost.model.callers import denied
 from waypost.model.cluster import Machine, dial_out_address
 from waypost.model.errors import MQError, invalid
-from waypost.model.grammar import aliases, machine_name
+from waypost.model.grammar import machine_name, other_names
 from waypost.model.refusals import NEW_IDENTITY, away, removed
 from waypost.model.status import Status
 from waypost.serving.calls import Call
-from waypost.serving.daemon import Signal
-from waypost.serving.limits import Allowance
+from waypost.serving.limits import RateLimit
+from waypost.serving.tasks import Signal
 from waypost.tunnel.tunnel import Tunnel
 from waypost.v1 import link_pb2 as pb
 
@@ -41,7 +41,7 @@ class Hub:
         self, runner: Runner, directory: DirectoryClient, peers: Peers, enrolment: Enrolment
     ) -> None:
         self._enrolment, self._away = enrolment, runner.engine.hub.away
-        self._new_identities = Allowance("new identities", limits.EDGE_NEW_IDENTITIES)
+        self._new_identities = RateLimit("new identities", limits.EDGE_NEW_IDENTITIES)
         self._runner, self._directory, self._peers = runner, directory, peers
         self._identity, self._started = runner.engine.identity, values.now()
         self._attached: dict[UUID, _Attached] = {}
@@ -98,12 +98,12 @@ class Hub:
                 answer = pb.AttachToHubResponse(
                     name=self._identity.name,
                     has_directory=self._directory.configured,
-                    trust_version=self._enrolment.trust_version,
+                    trust_version=self._enrolment.authority.trust_version,
                     instance=self._identity.instance,
                 )
                 await call.write(answer)
-                while answer.trust_version == self._enrolment.trust_version:
-                    await self._enrolment.changed.wait()
+                while answer.trust_version == self._enrolment.authority.trust_version:
+                    await self._enrolment.authority.changed.wait()
         finally:
             if self._attached.get(machine.guid) is attached:
                 del self._attached[machine.guid]
@@ -130,9 +130,9 @@ class Hub:
             via=me.name,
             dials_out=True,
             edge=call.caller.is_edge,
-            aliases=()
+            also_known_as=()
             if call.caller.is_edge
-            else values.argument("aliases", aliases, given.aliases),
+            else values.argument("also_known_as", other_names, given.also_known_as),
         )
 
     async def _take_over_from_earlier(self, machine: Machine, tunnel: Tunnel) -> None:

@@ -23,6 +23,7 @@ from waypost.model.backoff import Backoff
 from waypost.model.errors import MQError
 from waypost.model.status import Status
 from waypost.model.trust import Token
+from waypost.model.values import host_and_port
 from waypost.serving.credentials import ASKS_FOR_THE_CA
 from waypost.serving.storage import CannotRun
 from waypost.v1 import trust_pb2 as pb
@@ -40,7 +41,7 @@ _PATIENT = [("grpc.min_reconnect_backoff_ms", int(SECONDS_TO_DIAL * 1000))]
 _LARGEST_BUNDLE = 4 * limits.MIB
 
 
-class Membership:
+class EdgeFolder:
     """The folder `edge`, in the data folder of a machine that has joined a hub."""
 
     def __init__(self, data: Path) -> None:
@@ -185,8 +186,8 @@ async def _pinned_authority(address: str, fingerprint: bytes) -> bytes:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols([ASKS_FOR_THE_CA])
-    host, _, port = address.rpartition(":")
-    reader, writer = await asyncio.open_connection(host.strip("[]"), port, ssl=context)
+    host, port = host_and_port(address)
+    reader, writer = await asyncio.open_connection(host, port, ssl=context)
     bundle = b""
     with closing(writer):
         if writer.get_extra_info("ssl_object").selected_alpn_protocol() == ASKS_FOR_THE_CA:

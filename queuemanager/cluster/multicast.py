@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from queuemanager.cluster.directory import DirectoryClient
 from queuemanager.engine import Engine
-from waypost.model.backoff import Backoff
 from waypost.model.cluster import Mode
 from waypost.model.errors import MQError
 from waypost.v1.directory_pb2 import PublishMulticastRequest
@@ -25,20 +24,7 @@ class MulticastPublisher:
         return self.is_due.set()
 
     async def keep_published(self) -> None:
-        backoff = Backoff(first=1, longest=60)
-        while True:
-            await self.is_due.wait()
-            self.is_due.clear()
-            try:
-                if self._directory.mode is Mode.ONLINE:
-                    await self._publish()
-                    backoff.reset()
-                elif self._directory.configured:
-                    await self._directory.changed.wait()
-                    self.is_due.set()
-            except MQError:
-                await self._directory.changed.wait(backoff.next())
-                self.is_due.set()
+        await self._directory.keep_telling(self.is_due, self._publish)
 
     async def _publish(self) -> None:
         async with self._one_at_a_time:

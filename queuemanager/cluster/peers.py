@@ -7,13 +7,12 @@ from uuid import UUID
 
 from queuemanager.cluster.dialling import AllowedPeers
 from queuemanager.engine.commands.directory_cache import RememberMachines
-from queuemanager.engine.identity import DEFAULT_PORT
 from queuemanager.runner import Runner
 from waypost.model.cluster import Machine, find_machine, routing_chain
 from waypost.model.errors import MQError, quote
 from waypost.model.names import DirectName
 from waypost.model.status import Status
-from waypost.model.values import host_of
+from waypost.model.values import DEFAULT_PORT, host_of
 from waypost.v1 import directory_pb2
 from waypost.wire.codec import decode
 

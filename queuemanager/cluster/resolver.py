@@ -10,7 +10,6 @@ from queuemanager.cluster.peers import Peers, Route
 from queuemanager.cluster.reconciler import Reconciler
 from queuemanager.engine.catalog import LocalQueue, is_public, is_system, unsupported
 from queuemanager.engine.commands.directory_cache import ForgetName, RememberQueue
-from queuemanager.engine.identity import DEFAULT_PORT
 from queuemanager.runner import Runner
 from waypost.model import limits
 from waypost.model.callers import Caller, denied
@@ -34,6 +33,7 @@ from waypost.model.names import (
 )
 from waypost.model.queues import QueueRecord
 from waypost.model.status import Status
+from waypost.model.values import DEFAULT_PORT
 from waypost.v1 import directory_pb2 as pb
 from waypost.wire.codec import decode
 from waypost.wire.pages import every_page

@@ -1,14 +1,11 @@
 """Keeps this machine's revocations and the directory's in step."""
 
 import asyncio
-from contextlib import suppress
 
 from queuemanager.cluster.directory import DirectoryClient
 from queuemanager.engine.commands.hub import SetHubRecord
 from queuemanager.runner import Runner
 from waypost.model import values
-from waypost.model.backoff import Backoff
-from waypost.model.errors import MQError
 from waypost.model.trust import Revocation
 from waypost.serving.revocations import Revocations
 from waypost.v1 import directory_pb2 as pb
@@ -48,12 +45,7 @@ class RevocationExchange:
 
     async def keep_in_step(self) -> None:
         """The directory does not take an edge's word."""
-        backoff = Backoff(first=1, longest=60)
-        while not self._is_edge:
-            await self._directory_lacks_some.wait()
-            self._directory_lacks_some.clear()
-            with suppress(MQError):
-                await self.publish(self.known.all())
-                backoff.reset()
-                continue
-            await self._directory.changed.wait(backoff.next())
+        if not self._is_edge:
+            await self._directory.keep_telling(
+                self._directory_lacks_some, lambda: self.publish(self.known.all())
+            )

@@ -14,13 +14,14 @@ from queuemanager.cluster.peers import Peers, Route
 from queuemanager.cluster.relay import Relay
 from queuemanager.cluster.resolver import Resolver
 from queuemanager.cluster.routing import Routing
-from queuemanager.engine.identity import DEFAULT_PORT, Identity
+from queuemanager.engine.identity import Identity
 from waypost.model import values
 from waypost.model.callers import Caller, denied, routed_machine
 from waypost.model.errors import MQError, invalid, quote
 from waypost.model.refusals import not_for_an_edge
 from waypost.model.rights import require_connect
 from waypost.model.status import Status
+from waypost.model.values import DEFAULT_PORT
 from waypost.serving.calls import Call
 from waypost.tunnel.calls import Channel
 from waypost.wire.credentials import EDGE, HOPS, ON_BEHALF, ONWARD, PRIORITY, TO, WAIT, Metadata
@@ -80,7 +81,10 @@ class Router:
     def _is_for_me(self, guid: str, address: str) -> bool:
         """A machine that dials out asks its hub to pass on every call, the hub's own too."""
         me = self.identity
-        mine = me.address.lower(), *(f"{n}:{DEFAULT_PORT}" for n in (me.name.lower(), *me.aliases))
+        mine = (
+            me.address.lower(),
+            *(f"{n}:{DEFAULT_PORT}" for n in (me.name.lower(), *me.also_known_as)),
+        )
         return guid == str(me.guid) if guid else address in mine
 
     async def _route(self, given: Mapping[str, Any], edge: str) -> Route:

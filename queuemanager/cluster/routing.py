@@ -7,10 +7,11 @@ from queuemanager.cluster.connections import Connection, Connections
 from queuemanager.cluster.hub import Hub
 from queuemanager.cluster.peers import Peers, Route
 from queuemanager.cluster.uplink import Uplink
-from queuemanager.engine.identity import DEFAULT_PORT, Identity
+from queuemanager.engine.identity import Identity
 from waypost.model.cluster import Machine, routing_chain
 from waypost.model.errors import MQError, quote
 from waypost.model.status import Status
+from waypost.model.values import DEFAULT_PORT
 from waypost.wire.credentials import HOPS, ONWARD, TO, Metadata
 
 

@@ -24,7 +24,7 @@ from waypost.model.backoff import Backoff
 from waypost.model.errors import MQError
 from waypost.model.status import Status
 from waypost.serving.calls import Dispatcher
-from waypost.serving.daemon import Signal
+from waypost.serving.tasks import Signal
 from waypost.tunnel.calls import Stream
 from waypost.tunnel.tunnel import Tunnel
 from waypost.v1 import link_pb2 as pb

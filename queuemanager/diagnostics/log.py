@@ -31,8 +31,8 @@ def _missing(event: events.Missing) -> None:
         "%d message(s) from %s to %s were confirmed, and are now missing there. They were sent "
         "between %s and %s. `waypost missing resend` sends their journal copies again",
         each.count,
-        each.sender,
-        each.destination,
+        each.origin,
+        each.queue,
         *(f"{time:%Y-%m-%d %H:%M:%S} UTC" for time in (each.since, each.until)),
     )
 

@@ -11,13 +11,13 @@ from prometheus_client import Histogram, Metric
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 
+from queuemanager.diagnostics.daemons import gauges
 from queuemanager.diagnostics.status import SECONDS_FOR_THE_DISK, Status
 from queuemanager.diagnostics.traffic import Traffic
 from queuemanager.engine import QueueRef
 from queuemanager.engine.commands.inspection import MeasureRoom
 from queuemanager.engine.usage import SYSTEM
 from queuemanager.runner import Runner
-from queuemanager.standby import gauges
 from queuemanager.waiting import Waiting
 from waypost.model import limits
 from waypost.model.cluster import Mode
@@ -86,20 +86,20 @@ class Metrics:
                 each.size,
                 each.oldest_age or 0,
                 each.state == "connected",
-                each.rate,
+                each.bytes_per_second,
                 each.round_trip,
                 each.time_to_drain,
             )
             for each in await self._status.outgoing_queues()
         }
-        labels = ["sender", "destination"]
+        labels = ["origin", "queue"]
         missing = Gauge("waypost_missing_messages", "Confirmed, and since lost.", labels=labels)
         since = Gauge(
             "waypost_missing_since_timestamp_seconds", "They were sent after this.", labels=labels
         )
         for lost in engine.tallies.missing():
-            missing.add_metric([lost.sender, lost.destination], lost.count)
-            since.add_metric([lost.sender, lost.destination], lost.since.timestamp())
+            missing.add_metric([lost.origin, lost.queue], lost.count)
+            since.add_metric([lost.origin, lost.queue], lost.since.timestamp())
         mode = Gauge("waypost_mode", "1 for the machine's mode.", labels=["mode"])
         for each in Mode:
             mode.add_metric([each], each is machine.mode)

@@ -9,24 +9,20 @@ from queuemanager.cluster.directory import DirectoryClient
 from queuemanager.cluster.enrolment import Enrolment
 from queuemanager.cluster.registration import Registration
 from queuemanager.cluster.routing import Routing
+from queuemanager.diagnostics.daemons import Daemons, readiness
 from queuemanager.engine import QueueRef
 from queuemanager.engine.commands.inspection import OldestAges
 from queuemanager.engine.usage import DEAD_LETTERS
 from queuemanager.forwarding.outgoing import Outgoing
 from queuemanager.runner import Runner
-from queuemanager.standby import Daemons, readiness
 from waypost.model import limits
-from waypost.model.cluster import MachineStatus, Mode, OutgoingQueue
+from waypost.model.cluster import NO_SYNCHRONOUS_STANDBY, MachineStatus, Mode, OutgoingQueue
 from waypost.model.names import POISON, Name
 from waypost.serving.expiry import Expiries
 from waypost.version import version
 
 SECONDS_FOR_THE_DISK = 1.0
 """A figure that needs the store is left out if it takes longer than this."""
-_NO_SYNCHRONOUS_STANDBY = (
-    "PostgreSQL has no synchronous standby that this user can see, so losing its disk may lose "
-    "messages. To see one, the user needs the role pg_read_all_stats."
-)
 
 
 @dataclass
@@ -63,13 +59,13 @@ class Status:
             size=engine.usage.machine.size,
             quota_kib=engine.quota_kib,
             version=version(),
-            active=self.daemons.active if self.daemons else "",
+            active_address=self.daemons.active if self.daemons else "",
             standbys=self.daemons.standbys if self.daemons else (),
         )
 
     def warnings(self) -> tuple[str, ...]:
         is_exposed = self.daemons and not self.daemons.has_synchronous_standby
-        of_database = [_NO_SYNCHRONOUS_STANDBY] if is_exposed else []
+        of_database = [NO_SYNCHRONOUS_STANDBY] if is_exposed else []
         return (*of_database, *self.expiries.warnings(), *self.enrolment.warnings())
 
     def readiness(self) -> tuple[bool, str]:
@@ -125,7 +121,7 @@ class Status:
             size=size,
             last_error=sender.problem if sender else "",
             next_retry=retry_at and max(0, retry_at - asyncio.get_running_loop().time()),
-            rate=rate,
+            bytes_per_second=rate,
             round_trip=window.round_trip if window else None,
             time_to_drain=size / rate if rate else None,
         )

@@ -97,7 +97,7 @@ def admit(
     limits, senders = limits_on(state, way, to, copies, copies_in_queue, batches), {}
     room, taken = min((each.left // each.copies for each in limits), default=None), 0
 
-    def objection(batch: MessageBatch) -> Rejection | None:
+    def rejection_of(batch: MessageBatch) -> Rejection | None:
         if not to or way is WayIn.JOURNAL or batch.untrusted:
             return _distrust(batch)
         if (sender := batch.system.caller) not in senders:
@@ -110,7 +110,7 @@ def admit(
 
     units = _units(batches, way)
     while units:
-        judged = [(batch, objection(batch)) for batch in units.popleft()]
+        judged = [(batch, rejection_of(batch)) for batch in units.popleft()]
         size = sum([batch.size(state.now) for batch, rejection in judged if not rejection])
         if room is None or not size or taken + size <= room:
             taken += size

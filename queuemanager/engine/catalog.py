@@ -6,7 +6,7 @@ from typing import NamedTuple
 from uuid import UUID
 
 from queuemanager.engine.changes import Changes, Table, to_json
-from queuemanager.engine.identity import DEFAULT_PORT, Identity
+from queuemanager.engine.identity import Identity
 from queuemanager.engine.usage import SYSTEM
 from queuemanager.storage.interface import QueueRef
 from waypost.model import limits
@@ -23,7 +23,7 @@ from waypost.model.names import (
 )
 from waypost.model.queues import QueueInfo, QueueRecord
 from waypost.model.status import Status
-from waypost.model.values import fold
+from waypost.model.values import DEFAULT_PORT, fold
 from waypost.v1 import directory_pb2
 from waypost.wire.codec import decode, encode
 

@@ -5,11 +5,10 @@ from typing import NamedTuple
 from uuid import UUID
 
 from queuemanager.engine.changes import Changes, Table, to_json
-from queuemanager.engine.identity import DEFAULT_PORT
 from waypost.model import limits
 from waypost.model.cluster import Machine
 from waypost.model.names import DirectName, Name, PathName, PublicName
-from waypost.model.values import host_of
+from waypost.model.values import DEFAULT_PORT, host_of
 from waypost.v1 import directory_pb2
 from waypost.wire.codec import decode, encode
 
@@ -25,7 +24,7 @@ def _terms(machine: Machine) -> set[tuple[str, str]]:
     address = machine.address.lower()
     hosts = machine.name.lower(), host_of(address)
     terms = {("address", address), *(("host", host.removesuffix(".")) for host in hosts)}
-    terms |= {("alias", each) for each in machine.aliases}
+    terms |= {("alias", each) for each in machine.also_known_as}
     return set() if machine.retired else terms
 
 

@@ -43,7 +43,7 @@ def candidates(
     where = where._replace(
         number=None if only.id is None else parse_message_id(only.id)[1],
         correlation=only.correlation_id and shortened(only.correlation_id),
-        after_sequence=only.since or None,
+        after_sequence=only.after_as_of or None,
         up_to_sequence=min(only.as_of or LAST_ID, where.up_to_sequence or LAST_ID),
     )
     if not only.lookup_ids:
@@ -57,9 +57,9 @@ def matching(
     state: State, queue: QueueRef, only: MessageFilter, messages: StoredMessages
 ) -> StoredMessages:
     """Of the candidates, once they are read."""
-    if not (only.id or only.label or only.text or only.group):
+    if not (only.id or only.label_contains or only.text_contains or only.group):
         return messages
-    label = fold(only.label)
+    label = fold(only.label_contains)
 
     def matches(number: int, system: bytes, properties: bytes, body: bytes) -> bool:
         if only.id and not has_id(
@@ -70,7 +70,7 @@ def matching(
             return False
         if label and label not in fold(pb.MessageProperties.FromString(properties).label):
             return False
-        return not only.text or has_text(body, only.text)
+        return not only.text_contains or has_text(body, only.text_contains)
 
     columns = messages.numbers, messages.systems, messages.properties, messages.bodies
     kept = compress(zip(*messages, strict=True), map(matches, *columns))

@@ -1,4 +1,7 @@
-"""What a hub remembers of the machines that dial out to it. Times are microseconds since 1970."""
+"""What a hub remembers of the machines that dial out to it, and every machine's revocations.
+
+Times are microseconds since 1970.
+"""
 
 from typing import Any
 

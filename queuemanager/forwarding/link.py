@@ -6,8 +6,8 @@ from enum import Enum, auto
 
 from queuemanager.engine import StoredMessages
 from queuemanager.engine.batches import age_of, for_wire
-from queuemanager.engine.commands.links import Confirm, Transmit, size_of
-from queuemanager.engine.commands.pieces import Place, ReadPiece, Whole
+from queuemanager.engine.commands.links import Confirm, Transmit
+from queuemanager.engine.commands.pieces import PieceOffset, ReadPiece, Whole
 from waypost.model import limits
 from waypost.model.backoff import Backoff
 from waypost.model.limits import KIB, MIB
@@ -66,7 +66,7 @@ class Link:
         self._confirmed = 0
         """What became of the messages up to this position is stored here."""
         self._whole: Whole | None = None
-        self._place, self._held = Place(), pb.Piece()
+        self._place, self._held = PieceOffset(), pb.Piece()
         self._room = sys.maxsize
         self._progress_at, self._wasted = 0.0, 0
         self._backoff = Backoff()
@@ -135,7 +135,7 @@ class Link:
         held, self._held, self._whole = self._held, pb.Piece(), whole
         is_held = held.checksum == whole.checksum and 0 < held.count <= len(whole.ids)
         is_held = is_held and held.offset <= whole.body_sizes[held.count - 1]
-        self._place = Place(held.count, held.offset) if is_held else Place()
+        self._place = PieceOffset(held.count, held.offset) if is_held else PieceOffset()
 
     def frame(
         self, messages: StoredMessages, piece: pb.Piece | None, now: float, micros: int
@@ -148,7 +148,7 @@ class Link:
         self._progress_at = self._progress_at if self._unanswered else now
         self._unanswered.append(last)
         self._busy.add(self)
-        self.window.sent(size := size_of(messages) + len(piece.body if piece else b""), now)
+        self.window.sent(size := messages.size + len(piece.body if piece else b""), now)
         self._wasted += size
         kinds = map(unpack_properties, set(messages.properties) - {b""})
         timed = any(each.delay or each.time_in_transit is not None for each in kinds)

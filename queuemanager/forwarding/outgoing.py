@@ -4,7 +4,7 @@ from queuemanager.engine import events
 from queuemanager.forwarding.link import Link
 from queuemanager.forwarding.sender import Network, Sender
 from waypost.model.names import Name
-from waypost.serving.daemon import Tasks
+from waypost.serving.tasks import Tasks
 
 
 class Outgoing:

@@ -23,7 +23,7 @@ from waypost.model.grammar import machine_name, parse_name
 from waypost.model.names import Name, is_read_only
 from waypost.serving.calls import Call
 from waypost.serving.fences import Fences
-from waypost.serving.limits import Allowance
+from waypost.serving.limits import RateLimit
 from waypost.v1 import link_pb2 as pb
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Receiver:
         self._spool_thread = ThreadPoolExecutor(1, "spool")
         self._one_whole_in_memory = asyncio.Lock()
         # Each stream leaves a record, for as long as its queue exists.
-        self._new_streams = Allowance("new links", limits.EDGE_NEW_STREAMS)
+        self._new_streams = RateLimit("new links", limits.EDGE_NEW_STREAMS)
 
     async def receive(
         self, frames: AsyncIterator[pb.ForwardRequest], call: Call
@@ -134,6 +134,7 @@ class Receiver:
     async def _wait_for_room(self, name: Name, frame: pb.ForwardRequest, call: Call) -> None:
         backoff = Backoff()
         while frame.needs and await self._runner.run(LacksRoom(name, frame.needs)):
+            # Asking for its pieces keeps them from being dropped meanwhile.
             await self._in_thread(self._spool.held, frame.stream)
             await asyncio.sleep(backoff.next())
             self._relay.arrived(call)

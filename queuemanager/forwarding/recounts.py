@@ -12,7 +12,7 @@ from queuemanager.forwarding.sender import Network, begin_call
 from waypost.model import limits
 from waypost.model.backoff import Backoff
 from waypost.model.errors import MQError
-from waypost.serving.daemon import Signal, Tasks
+from waypost.serving.tasks import Signal, Tasks
 from waypost.v1.link_pb2 import ForwardRequest
 from waypost.v1.link_pb2_grpc import LinkServiceStub
 

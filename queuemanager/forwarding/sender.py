@@ -27,7 +27,7 @@ from waypost.model.errors import MQError
 from waypost.model.names import Name, fans_out
 from waypost.model.refusals import away_since
 from waypost.model.status import Status
-from waypost.serving.daemon import Signal
+from waypost.serving.tasks import Signal
 from waypost.v1 import link_pb2 as pb
 from waypost.v1.link_pb2_grpc import LinkServiceStub
 from waypost.wire.channels import read, write

@@ -14,7 +14,7 @@ from typing import IO
 from google.protobuf.message import DecodeError
 
 from queuemanager.engine import StoredMessages
-from queuemanager.engine.commands.pieces import Place, checksum_of
+from queuemanager.engine.commands.pieces import PieceOffset, checksum_of
 from waypost.model import limits
 from waypost.model.errors import MQError, invalid
 from waypost.model.status import Status
@@ -30,7 +30,7 @@ class _Held:
     checksum: bytes
     file: IO[bytes]
     edge: str
-    place: Place = field(default_factory=Place)
+    place: PieceOffset = field(default_factory=PieceOffset)
     lengths: list[int] = field(default_factory=list)
     """Of the serialised requests in the file."""
     size: int = 0
@@ -52,7 +52,7 @@ class Spool:
         self._keep(stream, held)
         return pb.Piece(checksum=held.checksum, count=held.place.begun, offset=held.place.offset)
 
-    def add(self, request: pb.ForwardRequest, edge: str = "") -> None:
+    def add(self, request: pb.ForwardRequest, edge: str) -> None:
         held, packed = self._continued_by(request, edge), _with_times_of_sending(request)
         if held.size + len(packed) > _LARGEST_WHOLE:
             self.drop(request.stream)
@@ -69,7 +69,7 @@ class Spool:
         if edge:
             self._trim(edge)
 
-    def joined(self, last: pb.ForwardRequest, edge: str = "") -> pb.ForwardRequest:
+    def joined(self, last: pb.ForwardRequest, edge: str) -> pb.ForwardRequest:
         """The whole, as one request. The earlier pieces stay, in case it is refused for now."""
         held, whole = self._continued_by(last, edge), pb.ForwardRequest()
         bodies: list[list[bytes]] = [[]]

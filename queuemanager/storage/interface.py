@@ -54,6 +54,13 @@ class StoredMessages(NamedTuple):
     properties: Sequence[bytes] = ()
     bodies: Sequence[bytes] = ()
 
+    @property
+    def size(self) -> int:
+        return sum(sum(map(len, each)) for each in (self.systems, self.properties, self.bodies))
+
+    def first(self, count: int) -> "StoredMessages":
+        return StoredMessages._make(column[:count] for column in self)
+
 
 class Added(NamedTuple):
     usage: Usage

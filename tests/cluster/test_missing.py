@@ -77,7 +77,7 @@ def test_both_ends_report_what_a_restore_lost_and_one_command_sends_it_again(lab
     pair.both_report(5)  # The shop has nothing new to send.
     for machine, name in ((office, "office\\private$\\orders"), (shop, ORDERS)):
         (missing,) = machine.client.admin.status().missing
-        assert (missing.sender, missing.destination) == ("shop", name)
+        assert (missing.origin, missing.queue) == ("shop", name)
         assert (missing.since, missing.until) == (sent[2].sent_time, sent[-1].sent_time)
         assert f"5 message(s) from shop to {name} were confirmed" in machine.log
         labels = f'destination="{name}",sender="shop"'.replace("\\", "\\\\")
@@ -92,7 +92,7 @@ def test_both_ends_report_what_a_restore_lost_and_one_command_sends_it_again(lab
     waypost(office, "missing", "resend", input=b"n\n", status=1)
     eventually(lambda: office.client.admin.status(machine="shop"))
     done = waypost_json(office, "missing", "resend", "--yes")
-    assert done == [{"sender": "shop", "missing": 5, "resent": 4}]
+    assert done == [{"origin": "shop", "missing": 5, "resent": 4}]
     pair.both_report()
     arrived = take(office.client, ORDERS, 8)
     assert texts(arrived) == [*numbered(3), "later", *numbered(4, 3)]

@@ -67,7 +67,7 @@ def test_an_edges_alias_counts_only_on_that_edge(lab):
     (edge := office.joined(lab, "till")).flags += ["--also-known-as", "payroll"]
     lab.start(edge)
     assert edge.client.create_queue("payroll/private$/q").path == "till\\private$\\q"
-    assert [each.aliases for each in office.alpha.client.admin.machines()] == [()] * 3
+    assert [each.also_known_as for each in office.alpha.client.admin.machines()] == [()] * 3
 
 
 @pytest.mark.parametrize("alias", ["old:7801", ".", "a b"])

@@ -66,7 +66,7 @@ def test_a_replaced_hub_takes_its_edges_backlogs_with_nothing_done_at_a_shop(lab
     assert sorted(texts(take(hub.client, PRIVATE, 51))) == sorted([*numbered(50), "from beta"])
     assert contents(shop.client, DEAD) == contents(office.beta.client, DEAD) == []
     (missing,) = eventually(lambda: hub.client.admin.status().missing)
-    assert (missing.sender, missing.destination, missing.count) == ("shop", "alpha\\orders", 2)
+    assert (missing.origin, missing.queue, missing.count) == ("shop", "alpha\\orders", 2)
     assert hub.client.admin.resend_missing(machine="shop") == 2
     assert texts(take(hub.client, public, 2)) == ["lost", "too"]
 

@@ -16,7 +16,7 @@ from queuemanager import main as queuemanager
 from waypost import aio, msmq
 from waypost.cli.main import app
 from waypost.client import admin, blocking, consumer, lookup
-from waypost.serving import daemon
+from waypost.serving.flags import command as daemon_command
 
 # What the exported classes hand out.
 RETURNED = {
@@ -79,7 +79,7 @@ def flags(name, command):
 def listing():
     lines = set(flags("$ waypost", typer.main.get_command(app)))
     for module in (directory, queuemanager):
-        command = typer.main.get_command(daemon.command(module.start, 0))
+        command = typer.main.get_command(daemon_command(module.start, 0))
         lines.update(flags(f"$ waypost-{module.__package__}", command))
     for module in (waypost, aio, msmq):
         exported = {name: getattr(module, name) for name in module.__all__}

@@ -162,7 +162,7 @@ def _deliver(world, source, line, frame, messages, ages, answered):
     if frame.HasField("piece"):
         piece = type(frame).FromString(frame.SerializeToString())
         try:
-            frame = far.spool.joined(piece) if frame.piece.last else far.spool.add(piece)
+            frame = far.spool.joined(piece, "") if frame.piece.last else far.spool.add(piece, "")
         except MQError as error:
             assert "does not follow on" in error.message
             line.ended = True

@@ -45,9 +45,9 @@ def test_on_a_slow_full_line_urgent_messages_reads_and_status_get_through(lab, u
     way.queue.send_many(bodies := [noise(KIB) for _ in range(1000)])
     link = eventually(lambda: (q := outgoing(way.sender, way.name)).depth < 960 and q)
     assert link.state == "connected"
-    assert 3000 < link.rate < 20_000
+    assert 3000 < link.bytes_per_second < 20_000
     assert link.round_trip >= 0.6
-    assert link.time_to_drain == pytest.approx(link.size / link.rate)
+    assert link.time_to_drain == pytest.approx(link.size / link.bytes_per_second)
 
     urgent.send("now", priority=7)
     assert texts(take(way.host, "./urgent", 1)) == ["now"]

@@ -210,7 +210,7 @@ def test_a_released_machine_takes_no_filter_for_all_its_messages(lab, released):
     old.client.send(name, "stays")
     for through in (old, new):
         for command in (["queue", "purge", name, "-y"], ["move", name, f"{name};aside"]):
-            done = waypost(through, *command, "--text", "other", status=1)
+            done = waypost(through, *command, "--text-contains", "other", status=1)
             assert b"needs a later release" in done.stderr
         assert waypost_json(through, "retry", name) == [{"count": 0}]
     assert texts(take(old.client, name, 1)) == ["stays"]

@@ -172,7 +172,10 @@ def test_a_frozen_daemon_that_returns_confirms_and_delivers_nothing(lab, url):
     writing.result(60)
     assert "once" not in reading.result(60)
     assert "Another daemon has taken over" in old.log
-    assert (contents(new.client, Q), old.client.admin.status().active) == (["late"], new.address)
+    assert (contents(new.client, Q), old.client.admin.status().active_address) == (
+        ["late"],
+        new.address,
+    )
 
 
 def test_a_client_with_several_addresses_leaves_a_daemon_that_stays_silent(lab, url):

@@ -44,7 +44,7 @@ class HubOnPatroni:
         def found():
             self.client.admin.resume_outgoing("DIRECT=OS:office\\private$\\none")
             status = self.client.admin.status()
-            return len(status.standbys) == 2 and status.active
+            return len(status.standbys) == 2 and status.active_address
 
         address = eventually(found, _SECONDS_TO_RECOVER)
         return next(daemon for daemon in self.daemons if daemon.address == address)

@@ -28,9 +28,20 @@ def test_a_search_finds_by_each_field_and_in_each_state(solo, queue, path):
     for encoding in ("utf-16", "utf-16-le", "utf-8-sig"):
         queue.send("brød".encode(encoding), label=encoding)
     last = queue.send("хлеб中".encode("utf-16"), label="Later", delay=3600)
-    assert labels(solo, path, "--text", "BRØD") == ["plain", "utf-16", "utf-16-le", "utf-8-sig"]
-    assert labels(solo, path, "--text", "brød", "--label", "-16", "--count", 1) == ["utf-16"]
-    assert labels(solo, path, "--text", "хлеб") == labels(solo, path, "--id", last) == ["Later"]
+    assert labels(solo, path, "--text-contains", "BRØD") == [
+        "plain",
+        "utf-16",
+        "utf-16-le",
+        "utf-8-sig",
+    ]
+    assert labels(solo, path, "--text-contains", "brød", "--label", "-16", "--count", 1) == [
+        "utf-16"
+    ]
+    assert (
+        labels(solo, path, "--text-contains", "хлеб")
+        == labels(solo, path, "--id", last)
+        == ["Later"]
+    )
     assert labels(solo, path, "--text=-N") == []  # The bytes of 中.
     assert labels(solo, path, "--correlation-id", "c") == ["plain"]
     with queue.consume(correlation_id="c") as messages:
@@ -40,7 +51,7 @@ def test_a_search_finds_by_each_field_and_in_each_state(solo, queue, path):
 
 
 @pytest.mark.parametrize("backwards", [False, True])
-@pytest.mark.parametrize("only", [MessageFilter(), MessageFilter(text="7")])
+@pytest.mark.parametrize("only", [MessageFilter(), MessageFilter(text_contains="7")])
 def test_pages_give_each_message_once_and_in_order(client, queue, path, only, backwards):
     queue.send_many(Message(n.ljust(700), priority=int(n) % 3) for n in numbered(2500))
     seen, position = [], 0
@@ -49,7 +60,7 @@ def test_pages_give_each_message_once_and_in_order(client, queue, path, only, ba
         step = client._scan(path, only, count=300, body_bytes=4, **how)
         seen += [(each.message.text, each.size) for each in step.found]
         position = step.position
-    expected = [(text[:4], 700) for text in contents(client, path) if only.text in text]
+    expected = [(text[:4], 700) for text in contents(client, path) if only.text_contains in text]
     assert seen == (expected[::-1] if backwards else expected)
 
 
@@ -58,10 +69,15 @@ def test_a_purge_with_a_filter_asks_with_the_count_and_takes_only_those(solo, cl
     asks = {"admin_queue": acks, "acknowledge": Acknowledge.NACK_RECEIVE}
     for text, more in [("x1", asks), ("keep", {}), ("x2", {}), ("x3", {"delay": 3600})]:
         queue.send(text, **more)
-    asked = waypost(solo, "queue", "purge", path, "--text", "x", input=b"n\n", status=1)
+    asked = waypost(solo, "queue", "purge", path, "--text-contains", "x", input=b"n\n", status=1)
     assert b"Delete 3 message(s)" in asked.stderr and queue.depth() == 4
-    assert b"is empty" in waypost(solo, "queue", "purge", path, "--text", "", "-y", status=1).stderr
-    assert waypost_json(solo, "queue", "purge", path, "--text", "x", "--yes") == [{"count": 3}]
+    assert (
+        b"is empty"
+        in waypost(solo, "queue", "purge", path, "--text-contains", "", "-y", status=1).stderr
+    )
+    assert waypost_json(solo, "queue", "purge", path, "--text-contains", "x", "--yes") == [
+        {"count": 3}
+    ]
     assert (contents(client, path), queue.depth()) == (["keep"], 1)
     assert texts(take(client, acks, 1)) == ["x1"]
 
@@ -91,7 +107,7 @@ def test_poison_can_be_redirected_to_another_machine(cluster, word):
     assert cluster.a.get_queue(name).poison == 0
 
 
-@pytest.mark.parametrize("flags", [[], ["--text", "bad"]])
+@pytest.mark.parametrize("flags", [[], ["--text-contains", "bad"]])
 def test_poison_that_a_redirect_cannot_deliver_is_kept_whatever_it_asked(cluster, word, flags):
     name = cluster.b.create_queue(f"./{word}", max_attempts=1).path
     cluster.b.create_queue(f"./private$/{word}", quota_kib=1)
@@ -141,6 +157,10 @@ def test_only_an_administrator_explains_from_another_machine(cluster, word):
 
 
 def test_a_filter_past_its_limits_is_refused():
-    for fields in ({"lookup_ids": (1,) * 1025}, {"lookup_ids": (2**63,)}, {"text": "x" * 1025}):
+    for fields in (
+        {"lookup_ids": (1,) * 1025},
+        {"lookup_ids": (2**63,)},
+        {"text_contains": "x" * 1025},
+    ):
         with refused("INVALID_PARAMETER"):
             MessageFilter(**fields)

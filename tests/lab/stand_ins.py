@@ -26,7 +26,7 @@ from waypost.model.cluster import dial_out_address
 from waypost.model.errors import MQError
 from waypost.model.values import NULL_GUID
 from waypost.serving.calls import Dispatcher
-from waypost.serving.daemon import Tasks, supervised
+from waypost.serving.tasks import Tasks, supervised
 from waypost.tunnel.calls import Stream, lost
 from waypost.v1 import admin_pb2, directory_pb2, link_pb2, messaging_pb2, queues_pb2
 from waypost.v1.directory_pb2_grpc import DirectoryServiceStub

@@ -9,7 +9,7 @@ from google.protobuf import json_format, message_factory
 
 from queuemanager.cluster.connections import Connections
 from tests.helpers import RPCS
-from waypost.serving.daemon import supervised
+from waypost.serving.tasks import supervised
 from waypost.wire.channels import read, write
 from waypost.wire.credentials import HOPS, ONWARD, Credentials, on_behalf
 from waypost.wire.errors import refusal_in

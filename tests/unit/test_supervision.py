@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import suppress
 
-from waypost.serving.daemon import supervised
+from waypost.serving.tasks import supervised
 
 
 def test_a_daemon_stops_even_if_a_task_meets_an_error_at_that_moment():

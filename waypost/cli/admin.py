@@ -65,7 +65,7 @@ def list_outgoing(shell: Shell) -> None:
 
 
 def _in_units(queue: OutgoingQueue) -> dict[str, str | None]:
-    rate, round_trip = queue.rate, queue.round_trip
+    rate, round_trip = queue.bytes_per_second, queue.round_trip
     return {
         "rate": None if rate is None else f"{rate / 125:,.0f} kbit/s",
         "round_trip": None if round_trip is None else f"{round_trip * 1000:,.0f} ms",

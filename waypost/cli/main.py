@@ -17,6 +17,7 @@ from waypost.cli import (
     demo,
     kubernetes,  # noqa: F401  It adds its command to `certs`.
     lists,
+    manifests,
     mending,
     messages,
     missing,
@@ -66,6 +67,7 @@ for module in (
     admin,
     missing,
     lists,
+    manifests,
     backup,
     certs,
     connector,

@@ -27,8 +27,10 @@ def filter_flags(
     id: Annotated[str | None, Option("--id", help="Only the message with this id.")] = None,
     lookup_id: Annotated[list[int] | None, Option(help="Only this message. Repeatable.")] = None,
     correlation_id: Annotated[str | None, Option(help="Only messages that have this.")] = None,
-    label: Annotated[str | None, Option(help="Only those with this in their label.")] = None,
-    text: Annotated[str | None, Option(help="Only those with this in their body.")] = None,
+    label_contains: Annotated[
+        str | None, Option(help="Only those with this in their label.")
+    ] = None,
+    text_contains: Annotated[str | None, Option(help="Only those with this in their body.")] = None,
     group: Annotated[str | None, Option(help="Only this group, from `dead-letters`.")] = None,
 ) -> None: ...
 
@@ -84,13 +86,15 @@ def dead_letters(shell: Shell) -> None:
         return [
             {"name": name, "group": each.key, "count": each.count, "reason": each.reason}
             | {"message_class": each.message_class, "destination": each.destination}
-            | {"path": each.path, "to": each.path or each.destination}
+            | {"path": each.path}
             for each in found
         ]
 
     names = [name for each in machines for name in mending.failed_queues(each)]
     with ThreadPoolExecutor(_MACHINES_AT_ONCE) as pool:
         rows = [row for found in pool.map(rows_for, names) for row in found]
+    if not shell.out.json:
+        rows = [row | {"to": row["path"] or row["destination"]} for row in rows]
     empty = "There are none" + " on the machines that could be asked" * bool(unknown)
     shell.out.table(rows, ["name", "group", "count", "to", "reason"], f"{empty}.")
     for each in unknown:

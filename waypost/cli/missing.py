@@ -17,12 +17,15 @@ app = typer.Typer()
 missing = group("See and resend messages that a restored or replaced machine had confirmed.")
 app.add_typer(missing, name="missing")
 
-_COLUMNS = ["sender", "destination", "count", "since", "until"]
+_COLUMNS = ["origin", "queue", "count", "since", "until"]
 _NONE = "No sender has reported missing messages. One that is away reports when it returns."
 _AT_ONCE, _NAMED = 32, 10
-_Senders = Annotated[
+_Origins = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[SENDER]…", help="Machines. Default: all that `missing list` shows."),
+    typer.Argument(
+        metavar="[ORIGIN]…",
+        help="The machines that sent them. Default: all that `missing list` shows.",
+    ),
 ]
 
 
@@ -35,7 +38,7 @@ def list_missing(shell: Shell) -> None:
 @command(missing)
 def resend(
     shell: Shell,
-    senders: _Senders = None,
+    origins: _Origins = None,
     since: Annotated[
         datetime | None,
         typer.Option(
@@ -51,33 +54,33 @@ def resend(
 
     def resend_from(machine: str) -> dict[str, int]:
         status = admin.status(machine=machine)
-        count = sum(each.count for each in status.missing if each.sender == status.name)
+        count = sum(each.count for each in status.missing if each.origin == status.name)
         resent = admin.resend_missing(since=since, machine=machine)
         if machine:  # One that has lost its own disk since would never take its report back.
-            admin.forget_missing(sender=machine)
+            admin.forget_missing(origin=machine)
         return {"missing": count, "resent": resent}
 
     question = "Send them again, even those that a program had received before they were lost?"
-    sentence = "{sender} had reported {missing:,} missing, and sends {resent:,} from its journal"
-    _at_each(shell, senders, question, yes, resend_from, sentence)
+    sentence = "{origin} had reported {missing:,} missing, and sends {resent:,} from its journal"
+    _at_each(shell, origins, question, yes, resend_from, sentence)
 
 
 @command(missing)
-def forget(shell: Shell, senders: _Senders = None, yes: Yes = False) -> None:
+def forget(shell: Shell, origins: _Origins = None, yes: Yes = False) -> None:
     """Stop reporting missing messages, without sending them again."""
 
     admin = shell.client.admin
 
     def forget_at(machine: str) -> dict[str, int]:
         sender = machine or admin.status().name
-        if senders:  # It may be gone for good.
-            admin.forget_missing(sender=sender)
-        admin.forget_missing(sender=sender, machine=machine)
-        admin.forget_missing(sender=sender)
+        if origins:  # It may be gone for good.
+            admin.forget_missing(origin=sender)
+        admin.forget_missing(origin=sender, machine=machine)
+        admin.forget_missing(origin=sender)
         return {}
 
-    sentence = "{sender} has forgotten its missing messages"
-    _at_each(shell, senders, "Give up on them for good?", yes, forget_at, sentence)
+    sentence = "{origin} has forgotten its missing messages"
+    _at_each(shell, origins, "Give up on them for good?", yes, forget_at, sentence)
 
 
 def _status(shell: Shell) -> MachineStatus:
@@ -87,7 +90,7 @@ def _status(shell: Shell) -> MachineStatus:
 
 def _at_each(
     shell: Shell,
-    senders: list[str] | None,
+    origins: list[str] | None,
     question: str,
     yes: bool,
     work: Callable[[str], dict[str, int]],
@@ -95,11 +98,11 @@ def _at_each(
 ) -> None:
     """A sender that cannot be reached holds up no other, and makes the exit status 1."""
     status = _status(shell)
-    names = list(dict.fromkeys(senders or [each.sender for each in status.missing]))
+    names = list(dict.fromkeys(origins or [each.origin for each in status.missing]))
     if not names:
         return print(_NONE, file=sys.stderr)
     wanted = {name.lower() for name in names}
-    count = sum(each.count for each in status.missing if each.sender.lower() in wanted)
+    count = sum(each.count for each in status.missing if each.origin.lower() in wanted)
     whose = ", ".join(names[:_NAMED]) + " and others" * (len(names) > _NAMED)
     shell.confirm(f"{count:,} message(s) from {whose} are reported missing here. {question}", yes)
     has_failed = False
@@ -107,7 +110,7 @@ def _at_each(
         jobs = [pool.submit(work, "" if name == status.name else name) for name in names]
         for name, job in zip(names, jobs, strict=True):
             try:
-                result = {"sender": name, **job.result()}
+                result = {"origin": name, **job.result()}
                 shell.out.line(sentence.format_map(result), result)
             except MQError as error:
                 has_failed = True

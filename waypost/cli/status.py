@@ -8,7 +8,6 @@ import typer
 from waypost.cli.shell import QueueName, Shell, command
 from waypost.model.errors import printable
 from waypost.operations.survey import survey
-from waypost.version import FIRST_RELEASE
 
 app = typer.Typer()
 _FULLEST = 10
@@ -25,6 +24,7 @@ def status(shell: Shell) -> None:
         | {
             "machine": each.name + " (here)" * (each.name == found.here),
             "queues": None if each.queues is None else len(each.queues),
+            "address": each.shown_address,
             "outgoing": each.waiting,
         }
         for each in found.machines
@@ -36,9 +36,11 @@ def status(shell: Shell) -> None:
     for each in found.machines:
         if each.reason:
             print(printable(f"{each.name}: {each.reason}"))
-        if each.active:
+        if each.active_address:
             standbys = ", ".join(each.standbys) or "none"
-            print(printable(f"{each.name}: Active at {each.active}. Standing by: {standbys}."))
+            print(
+                printable(f"{each.name}: Active at {each.active_address}. Standing by: {standbys}.")
+            )
     warned = [(each.name, each.warnings) for each in found.machines]
     for name, warnings in warned + [(each.name, each.warnings) for each in found.servers]:
         for warning in warnings:
@@ -55,20 +57,17 @@ def status(shell: Shell) -> None:
     ]
     # Both ends report them.
     missing = {
-        (lost.sender, lost.count, lost.since, lost.until): {"missing": lost.count, **vars(lost)}
+        (lost.origin, lost.count, lost.since, lost.until): {"missing": lost.count, **vars(lost)}
         for each in found.machines
         for lost in each.missing
     }
-    servers = [
-        vars(each) | {"directory": each.name, "version": each.version or FIRST_RELEASE * each.alive}
-        for each in found.servers
-    ]
+    servers = [vars(each) | {"directory": each.name} for each in found.servers]
     of_servers = ["alive", "linked", "delay", "paused", "held", "oldest_held_age", "version"]
     sections: list[tuple[list[Any], list[str]]] = [
         (servers, ["directory", *of_servers]),
         (queues, ["path", "depth", "delayed", "locked", "poison", "consumers", "label"]),
         (stuck, ["from", "to", "state", "depth", "last_error"]),
-        (list(missing.values()), ["missing", "sender", "destination", "since", "until"]),
+        (list(missing.values()), ["missing", "origin", "queue", "since", "until"]),
     ]
     for rows, columns in sections:
         if rows:

@@ -93,9 +93,9 @@ class Admin:
         request = encode({"machine": _text(machine), "since": since}, pb.ResendMissingRequest)
         return (await self._call(lambda s: s.ResendMissing, request, slow=True)).count
 
-    async def forget_missing(self, *, sender: str = "", machine: str = "") -> None:
-        """Ends a machine's reports of missing messages, or those from one sender."""
-        request = pb.ForgetMissingRequest(machine=_text(machine), sender=_text(sender))
+    async def forget_missing(self, *, origin: str = "", machine: str = "") -> None:
+        """Ends a machine's reports of missing messages, or those from one `origin`."""
+        request = pb.ForgetMissingRequest(machine=_text(machine), origin=_text(origin))
         await self._call(lambda s: s.ForgetMissing, request)
 
     async def backup(

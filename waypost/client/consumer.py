@@ -144,8 +144,7 @@ class Consumer:
         finally:
             self._on_close(self._session)
 
-    def _settle(self, message: Message, verdict: "pb.Verdict.ValueType", delay: float) -> Any:
-        settlement = pb.Settlement(verdict=verdict, lookup_ids=[message.lookup_id], delay=delay)
+    def _settle(self, settlement: pb.Settlement) -> Any:
         return self._from_anywhere(self._send_settlement(settlement, self._epoch))
 
     def _step(self) -> Message | None:

@@ -242,7 +242,7 @@ class Direct:
     async def _hand_over(self, unanswered: _Unanswered) -> _Committed:
         step = unanswered.step
         try:
-            with self._sessions.borrow_new() as session:
+            with self._sessions.borrow(new=True) as session:
                 result = await session.resume(unanswered.session, step.request, step.written)
                 return result, session.machine
         except MQError as error:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from waypost.model.errors import MQError
 from waypost.model.status import Status
+from waypost.model.values import host_and_port
 from waypost.wire.credentials import Credentials
 from waypost.wire.errors import CLOSED, LATE, REFUSED, cause, refusal_in
 
@@ -66,12 +67,12 @@ async def _tls_probe(address: str, credentials: Credentials | None) -> bool | No
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
-    host, _, port = address.rpartition(":")
+    host, port = host_and_port(address)
     with suppress(OSError):
         if credentials and credentials.cert:
             context.load_cert_chain(credentials.cert, credentials.key, password=b"")
         async with asyncio.timeout(_PROBE):
-            reader, writer = await asyncio.open_connection(host.strip("[]"), port, ssl=context)
+            reader, writer = await asyncio.open_connection(host, port, ssl=context)
             try:
                 return bool(await reader.read(1))
             except OSError:

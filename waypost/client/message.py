@@ -21,7 +21,7 @@ Outbound = tuple[bytes, bytes]
 class LockHolder(Protocol):
     """The consumer or transaction that holds a received message's lock."""
 
-    def _settle(self, message: "Message", verdict: "pb.Verdict.ValueType", delay: float) -> Any: ...
+    def _settle(self, settlement: pb.Settlement) -> Any: ...
 
 
 class _SenderProperty(Generic[T]):
@@ -116,7 +116,9 @@ class Message:
 
     def release(self, delay: values.Duration = 0) -> Any:
         """Requeues it for redelivery: in its old position, or after a delay at the tail."""
-        return self._settle(pb.VERDICT_RELEASE, values.argument("delay", values.seconds, delay))
+        return self._settle(
+            pb.VERDICT_RELEASE, delay=values.argument("delay", values.seconds, delay)
+        )
 
     def reject(self) -> Any:
         """Makes it a dead letter."""
@@ -125,7 +127,7 @@ class Message:
     def extend(self, duration: values.Duration = 0) -> Any:
         """Asks to keep it for so long from now. Default: its queue's `ack_timeout`, once more."""
         return self._settle(
-            pb.VERDICT_EXTEND, values.argument("duration", values.seconds, duration)
+            pb.VERDICT_EXTEND, duration=values.argument("duration", values.seconds, duration)
         )
 
     def __repr__(self) -> str:
@@ -137,10 +139,12 @@ class Message:
         return None, state | {"_holder": None}
 
     def _is_at(self, end: str) -> bool:
-        """`end` is `first_in_transaction` or `last_in_transaction`."""
+        """`end` is `first_number_in_transaction` or `last_number_in_transaction`."""
         return bool(self._number == getattr(unpack_system(self._system), end))
 
-    def _settle(self, verdict: "pb.Verdict.ValueType", delay: float = 0) -> Any:
+    def _settle(
+        self, verdict: "pb.Verdict.ValueType", delay: float = 0, duration: float = 0
+    ) -> Any:
         if not self._holder or self._settled:
             raise MQError(
                 Status.MQ_ERROR_TRANSACTION_USAGE,
@@ -148,7 +152,11 @@ class Message:
                 "once: before the loop moves on, or the transaction ends.",
             )
         self._settled = verdict != pb.VERDICT_EXTEND
-        return self._holder._settle(self, verdict, delay)
+        return self._holder._settle(
+            pb.Settlement(
+                verdict=verdict, lookup_ids=[self.lookup_id], delay=delay, duration=duration
+            )
+        )
 
 
 def outbound(item: Message | Body, options: Mapping[str, object] = {}) -> Outbound:

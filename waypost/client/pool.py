@@ -26,12 +26,12 @@ class Sessions:
         """Queues that need no session of their own, since they are on the machine itself."""
         self._timer: asyncio.TimerHandle | None = None
 
-    def take(self, name: str = "", exclusive_handle: str = "") -> Session:
+    def take(self, name: str = "", exclusive_handle: str = "", new: bool = False) -> Session:
         self.connection.check_open()
         shared = name in self._local and not exclusive_handle
         purpose = _ANY_LOCAL_QUEUE if shared else (name, exclusive_handle)
         idle = (each for each in reversed(self._idle) if each.purpose == purpose and each.is_free)
-        if session := next(idle, None):
+        if not new and (session := next(idle, None)):
             del self._idle[session]
         else:
             session = Session(self.connection, *purpose)
@@ -57,17 +57,8 @@ class Sessions:
             self._timer = self.connection.loop.call_later(_IDLE_SECONDS, self._end_unused)
 
     @contextmanager
-    def borrow(self) -> Iterator[Session]:
-        session = self.take()
-        try:
-            yield session
-        finally:
-            self.put_back(session)
-
-    @contextmanager
-    def borrow_new(self) -> Iterator[Session]:
-        self.connection.check_open()
-        self._busy.add(session := Session(self.connection))
+    def borrow(self, new: bool = False) -> Iterator[Session]:
+        session = self.take(new=new)
         try:
             yield session
         finally:

@@ -78,17 +78,16 @@ class Transaction(Enlistable):
         with suppress(MQError):
             await self._end(settlements=[pb.Settlement(verdict=pb.VERDICT_RELEASE, lookup_ids=ids)])
 
-    def _settle(self, message: Message, verdict: "pb.Verdict.ValueType", delay: float) -> Any:
+    def _settle(self, settlement: pb.Settlement) -> Any:
         async def at_commit() -> None:
             await asyncio.sleep(0)
 
         async def at_once() -> None:
-            extension = pb.Settlement(verdict=verdict, lookup_ids=[message.lookup_id], delay=delay)
-            await self._begin().commit(settlements=[extension])
+            await self._begin().commit(settlements=[settlement])
 
-        if verdict == pb.VERDICT_EXTEND:
+        if settlement.verdict == pb.VERDICT_EXTEND:
             return self._sessions.connection.from_anywhere(at_once())
-        self._verdicts[message.lookup_id] = verdict, delay, ""
+        self._verdicts[settlement.lookup_ids[0]] = settlement.verdict, settlement.delay, ""
         return self._sessions.connection.from_anywhere(at_commit())
 
     async def _move(self, read: Read, target: str) -> bool:

@@ -15,6 +15,7 @@ from websockets.typing import Subprotocol
 from websockets.uri import WebSocketURI
 
 from waypost.model.limits import KIB
+from waypost.model.values import host_and_port
 from waypost.wire.channels import LARGEST_MESSAGE
 from waypost.wire.credentials import AS_USER, Credentials, Metadata
 from waypost.wire.websocket import PATH, SECONDS_OF_SILENCE, SUBPROTOCOL
@@ -30,8 +31,8 @@ class WebSocket:
     def __init__(
         self, address: str, credentials: Credentials, metadata: Metadata, timeout: float
     ) -> None:
-        host, _, port = address.rpartition(":")
-        uri = WebSocketURI(bool(credentials), host := host.strip("[]"), int(port), PATH, "")
+        host, port = host_and_port(address)
+        uri = WebSocketURI(bool(credentials), host, port, PATH, "")
         self._protocol = ClientProtocol(
             uri, subprotocols=[Subprotocol(SUBPROTOCOL)], max_size=LARGEST_MESSAGE, logger=_QUIET
         )

@@ -22,7 +22,6 @@ def _by_name(*functions: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
 # These answer at once, from memory.
 _LISTS = _by_name(
     problems.overview,
-    lists.connection,
     lists.machines,
     lists.machine,
     lists.queues,
@@ -33,7 +32,7 @@ _LISTS = _by_name(
 )
 _READS = _by_name(reads.queue, reads.messages, reads.message, reads.explain)
 _ACTIONS = _by_name(actions.mend, actions.create, actions.send, actions.pause)
-NAMES = {"count", *_LISTS, *_READS, *_ACTIONS}
+NAMES = {"connection", "count", *_LISTS, *_READS, *_ACTIONS}
 
 
 class Calls:

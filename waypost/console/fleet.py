@@ -173,7 +173,7 @@ class Fleet:
 
     async def _ask(self, machine: Watched) -> None:
         started, old = time.monotonic(), machine.view
-        view = MachineView(old.name, old.address, old.via)
+        view = MachineView(old.name, old.address, old.via, old.dials_out)
         await self._call(ask, self._client, self.here, view)
         if self.silence < _SECONDS_UNTIL_LOST:  # Otherwise its silence says nothing of the machine.
             machine.note(view)

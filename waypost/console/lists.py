@@ -43,7 +43,7 @@ def machines(fleet: Fleet, **listing: Any) -> Row:
 def machine(fleet: Fleet, name: str) -> Row:
     found = _machine(fleet, name)
     view = found.view
-    more = ("warnings", "active", "standbys", "missing")
+    more = ("warnings", "active_address", "standbys", "missing")
     return _machine_row(found) | {each: getattr(view, each) for each in more}
 
 
@@ -171,7 +171,7 @@ def _machine_row(machine: Watched) -> Row:
         "name": view.name,
         "state": state,
         **machine.silence,
-        "address": view.address + f" via {view.via}" * bool(view.via),
+        "address": view.shown_address + f" via {view.via}" * bool(view.via),
         "queues": len(machine.queues) if machine.answers else None,
         "outgoing": view.waiting,
         "dead_letters": view.dead_letters,

@@ -8,6 +8,7 @@ from waypost.console import lists
 from waypost.console.fleet import Fleet
 from waypost.console.machine import Watched
 from waypost.console.paging import Row, page_of
+from waypost.model.cluster import NO_SYNCHRONOUS_STANDBY
 from waypost.model.values import fold
 
 # The most urgent first.
@@ -83,14 +84,16 @@ def _of_machine(machine: Watched) -> Iterator[Row]:
         yield _problem("silent", name, said.reason, view, **more)
     elif said.mode == "offline":
         yield _problem("directory", name, f"It is offline. {said.reason}", view)
-    if said.active and not said.standbys:
-        yield _problem("standby", name, f"No daemon stands by for the one at {said.active}.", view)
+    if said.active_address and not said.standbys:
+        yield _problem(
+            "standby", name, f"No daemon stands by for the one at {said.active_address}.", view
+        )
     for number, warning in enumerate(said.warnings):
-        kind = "standby" if warning.startswith("PostgreSQL") else "certificate"
+        kind = "standby" if warning == NO_SYNCHRONOUS_STANDBY else "certificate"
         yield _problem(kind, name, warning, view, which=number)
     for number, lost in enumerate(said.missing):
-        reason = f"{lost.destination} confirmed them to {lost.sender}, and no longer has them."
-        more = {"count": lost.count, "since": lost.since, "explain": {"name": lost.destination}}
+        reason = f"{lost.queue} confirmed them to {lost.origin}, and no longer has them."
+        more = {"count": lost.count, "since": lost.since, "explain": {"name": lost.queue}}
         yield _problem("missing", name, reason, view, which=number, **more)
 
 

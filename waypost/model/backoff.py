@@ -1,4 +1,4 @@
-"""How long to wait between tries. Every retry loop in the project uses this."""
+"""How long to wait between tries."""
 
 import random
 

@@ -12,6 +12,12 @@ from waypost.model.rights import Security
 from waypost.model.status import Status
 from waypost.model.values import address, host_of
 
+NO_SYNCHRONOUS_STANDBY = (
+    "PostgreSQL has no synchronous standby that this user can see, so losing its disk may lose "
+    "messages. To see one, the user needs the role pg_read_all_stats."
+)
+"""One of a machine's warnings. The others are about certificates."""
+
 
 class Mode(StrEnum):
     """Online with its directory, offline from it, or in a workgroup, which has none."""
@@ -41,7 +47,7 @@ class Machine:
     """It only dials out, to the hub that `via` names. Its address is never dialled."""
     edge: bool = False
     """It is believed about itself alone."""
-    aliases: tuple[str, ...] = ()
+    also_known_as: tuple[str, ...] = ()
     """More host names and IP addresses that mean it."""
 
 
@@ -49,8 +55,10 @@ class Machine:
 class MissingMessages:
     """Messages that a machine confirmed, and has not had since it was restored or replaced."""
 
-    sender: str
-    destination: str
+    origin: str
+    """The name of the machine that sent them."""
+    queue: str
+    """Its path, or else its format name."""
     count: int
     since: datetime
     """They were sent between this and `until`, by the sender's clock."""
@@ -78,7 +86,7 @@ class MachineStatus:
     edge: bool = False
     warnings: tuple[str, ...] = ()
     """Of certificates that expire within 30 days, and of its database."""
-    active: str = ""
+    active_address: str = ""
     """For a machine in PostgreSQL: the address of its active daemon."""
     standbys: tuple[str, ...] = ()
     missing: tuple[MissingMessages, ...] = ()
@@ -101,8 +109,8 @@ class OutgoingQueue:
     path: str
     oldest_age: float | None = None
     next_retry: float | None = None
-    rate: float | None = None
-    """Bytes of messages a second. This and the next two are known while it is connected."""
+    bytes_per_second: float | None = None
+    """Of messages. This and the next two are known while it is connected."""
     round_trip: float | None = None
     time_to_drain: float | None = None
 

@@ -65,10 +65,10 @@ def machine_name(value: object) -> str:
     return name
 
 
-def aliases(given: Any) -> tuple[str, ...]:
+def other_names(given: Any) -> tuple[str, ...]:
     """Checks a machine's other host names and IP addresses, and spells them as names do."""
-    if len(given) > limits.ALIASES:
-        raise ValueError(f"are more than {limits.ALIASES}")
+    if len(given) > limits.OTHER_NAMES:
+        raise ValueError(f"are more than {limits.OTHER_NAMES}")
     hosts = [_host(values.text(each).strip()) for each in given]
     if any(port or host == HERE for host, port, _ in hosts):
         raise ValueError("must be host names or IP addresses, with no port")

@@ -1,11 +1,11 @@
-"""The bounds on what users hand in. docs/limits.md lists them."""
+"""Waypost's limits and fixed times. docs/limits.md lists those that users meet."""
 
 KIB = 1024
 MIB = 1024 * KIB
 
 NAME_TEXT = 16 * KIB
 MACHINE_NAME = 256
-ALIASES = 32
+OTHER_NAMES = 32
 QUEUE_NAME = 124
 SUBQUEUE_NAME = 32
 QUEUE_LABEL = 124

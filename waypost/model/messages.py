@@ -169,8 +169,8 @@ class SystemProperties:
     origin: str = ""
     edge: str = ""
     link_offset: int = 0
-    first_in_transaction: int = 0
-    last_in_transaction: int = 0
+    first_number_in_transaction: int = 0
+    last_number_in_transaction: int = 0
 
     @property
     def caller(self) -> Caller:

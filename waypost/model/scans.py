@@ -22,18 +22,23 @@ class MessageFilter:
     lookup_ids: tuple[int, ...] = ()
     id: str | None = None
     correlation_id: str | None = None
-    label: str = ""
-    text: str = ""
+    label_contains: str = ""
+    text_contains: str = ""
     group: str = ""
-    since: int = 0
+    after_as_of: int = 0
     as_of: int = 0
 
     def __post_init__(self) -> None:
         if len(self.lookup_ids) > limits.BATCH_COUNT:
             raise invalid(f"A selection has at most {limits.BATCH_COUNT:,} lookup ids.")
-        for number in (*self.lookup_ids, self.since, self.as_of):
+        for number in (*self.lookup_ids, self.after_as_of, self.as_of):
             values.argument("A lookup id", values.integer(0, 2**63 - 1), number)
-        for text in (self.correlation_id or "", self.label, self.text, self.group):
+        for text in (
+            self.correlation_id or "",
+            self.label_contains,
+            self.text_contains,
+            self.group,
+        ):
             values.argument("What is searched for", values.text_up_to(limits.SEARCH_TEXT), text)
         if self.id is not None:
             parse_message_id(self.id)

@@ -25,6 +25,7 @@ NULL_GUID = UUID(int=0)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _HEX = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _GUID = re.compile(rf"{_HEX}|\{{{_HEX}\}}", re.IGNORECASE | re.ASCII)
+DEFAULT_PORT, DIRECTORY_PORT = 7801, 7802
 _HOST_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?")
 
 
@@ -147,7 +148,7 @@ def multicast_address(value: object) -> str:
     )
 
 
-def address(value: object, default_port: int = 7801) -> str:
+def address(value: object, default_port: int = DEFAULT_PORT) -> str:
     """`HOST:PORT`, with an IPv6 host in brackets."""
     match = _HOST_PORT.fullmatch(text(value).strip())
     if not match or int(match[2] or 0) > 65535:

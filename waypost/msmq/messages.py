@@ -194,11 +194,11 @@ class MessageBase(com.Object):
 
     @property
     def IsFirstInTransaction(self) -> bool:
-        return self._is_at("first_in_transaction")
+        return self._is_at("first_number_in_transaction")
 
     @property
     def IsLastInTransaction(self) -> bool:
-        return self._is_at("last_in_transaction")
+        return self._is_at("last_number_in_transaction")
 
     IsFirstInTransaction2, IsLastInTransaction2 = IsFirstInTransaction, IsLastInTransaction
 

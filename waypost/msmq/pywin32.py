@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from ctypes import c_int32
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -31,7 +32,7 @@ class _Constants:
     def __getattr__(self, name: str) -> Any:
         if name not in CONSTANTS:
             return getattr(self._others, name)
-        return int(CONSTANTS[name]) - 2**32 * (CONSTANTS[name] >= 2**31)
+        return c_int32(CONSTANTS[name]).value
 
 
 def install() -> None:

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from waypost.msmq.com import DAY_ZERO
 
-EMPTY, CURRENCY, DATE, TEXT, BOOLEAN, BYTES = 0, 6, 7, 8, 11, 0x2011
+CURRENCY, DATE, TEXT, BOOLEAN, BYTES = 6, 7, 8, 11, 0x2011
 _ASCII, _WIDE_TEXT = 30, 31
 _NUMBERS = {
     2: "<h",

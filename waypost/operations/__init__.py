@@ -1,1 +1,1 @@
-"""What an operator does with a whole machine or cluster, built on the public client."""
+"""What an operator does with a whole machine or cluster, built on the client."""

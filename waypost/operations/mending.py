@@ -123,7 +123,7 @@ def _follow(client: "Client", sent: Counted, to: str) -> Outcome:
     if not to and fold(parse_name(sent.name).suffix) == POISON:
         return Outcome()  # They only moved back into their queue.
     machine, destinations = sent.machine, set(map(fold, [to] if to else sent.destinations))
-    outcome, since = Outcome(), MessageFilter(since=sent.as_of)
+    outcome, since = Outcome(), MessageFilter(after_as_of=sent.as_of)
     try:
         deadline = time.monotonic() + _SECONDS_TO_FOLLOW
         while (outcome := _still_here(client, machine, destinations)).waiting:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 from uuid import UUID
@@ -32,6 +32,8 @@ class MachineView:
     name: str
     address: str = ""
     via: str = ""
+    dials_out: bool = False
+    """It then has no address."""
     mode: str = "unreachable"
     """`unreachable`, `away` from its hub, `foreign`, or the mode that the machine reports."""
     reason: str = ""
@@ -43,10 +45,14 @@ class MachineView:
     """None if it could not be asked."""
     outgoing: list[OutgoingQueue] = field(default_factory=list)
     warnings: tuple[str, ...] = ()
-    active: str = ""
+    active_address: str = ""
     standbys: tuple[str, ...] = ()
     missing: tuple[MissingMessages, ...] = ()
     version: str = ""
+
+    @property
+    def shown_address(self) -> str:
+        return "dials out" if self.dials_out else self.address
 
 
 @dataclass
@@ -84,6 +90,7 @@ def members(client: "Client") -> Members:
         machines, servers = client.admin.machines(), client.admin.directory_servers()
     except MQError as error:
         return Members(own, remembered, [], error.message)
+    servers = [replace(s, version=s.version or FIRST_RELEASE * s.alive) for s in servers]
     names = {machine.guid: machine.name for machine in machines}
     return Members(own, [_as_registered(machine, names) for machine in machines], servers)
 
@@ -92,11 +99,11 @@ def _as_registered(machine: Machine, names: dict[UUID, str]) -> MachineView:
     if machine.connector:
         reason = f"Its messages wait on {names.get(machine.connector, machine.connector)}."
         return MachineView(machine.name, mode="foreign", reason=reason)
-    return MachineView(machine.name, _address(machine), machine.via)
+    return MachineView(machine.name, _address(machine), machine.via, machine.dials_out)
 
 
 def _address(machine: Machine | MachineStatus) -> str:
-    return "dials out" if machine.dials_out else machine.address
+    return "" if machine.dials_out else machine.address
 
 
 def ask(client: "Client", here: str, view: MachineView) -> None:
@@ -106,9 +113,10 @@ def ask(client: "Client", here: str, view: MachineView) -> None:
     name = "" if view.name == here else view.name
     try:
         status = client.admin.status(machine=name)
-        view.address, view.via = _address(status), status.via
+        view.address, view.via, view.dials_out = _address(status), status.via, status.dials_out
         view.mode, view.reason = status.mode.value, status.reason
-        view.warnings, view.active, view.standbys = status.warnings, status.active, status.standbys
+        view.warnings, view.standbys = status.warnings, status.standbys
+        view.active_address = status.active_address
         view.waiting, view.dead_letters = status.outgoing, status.dead_letters
         view.missing, view.poison = status.missing, status.poison
         view.version = status.version or FIRST_RELEASE

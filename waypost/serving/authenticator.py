@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from waypost.model import callers, limits
 from waypost.model.callers import WITHOUT_TLS, Caller, denied
 from waypost.model.trust import Certificate
-from waypost.serving.limits import Allowance, OpenLimit, UnreadBytes
+from waypost.serving.limits import OpenLimit, RateLimit, UnreadBytes
 from waypost.serving.trust import Trust
 from waypost.wire.credentials import AS_USER, EDGE, HOPS, ON_BEHALF, claimed_caller
 
@@ -80,7 +80,7 @@ class Authenticator:
         self._certificate_of, self._tokens = certificate_of, tokens
         self._trust, self._takes_anonymous = trust, takes_anonymous
         self._of_edges = OpenLimit("calls", limits.EDGE_CALLS)
-        self._new_calls = Allowance("calls", limits.EDGE_NEW_CALLS)
+        self._new_calls = RateLimit("calls", limits.EDGE_NEW_CALLS)
         self._tunnels = OpenLimit("tunnels", limits.EDGE_CONNECTIONS)
         # Two limits, so that long-lived sessions and watches cannot crowd out short calls.
         self._calls = OpenLimit("calls", limits.CALLS_PER_CALLER)

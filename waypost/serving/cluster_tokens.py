@@ -15,6 +15,7 @@ import aiohttp
 from waypost.model import limits
 from waypost.model.errors import MQError
 from waypost.model.status import Status
+from waypost.model.values import join_address
 from waypost.serving.storage import CannotRun
 from waypost.serving.tokens import Tokens, keys_in
 from waypost.wire.credentials import read_token
@@ -49,8 +50,7 @@ class ClusterTokens(Tokens):
             raise CannotRun("--cluster-tokens is for a pod, which has KUBERNETES_SERVICE_HOST.")
         read_token(self._account / "token")
         self._load()
-        host = f"[{host}]" if ":" in host else host
-        server = f"https://{host}:{os.environ.get('KUBERNETES_SERVICE_PORT', 443)}"
+        server = "https://" + join_address(host, os.environ.get("KUBERNETES_SERVICE_PORT", 443))
         self._is_due, self._has_tried = asyncio.Event(), asyncio.Event()
         refreshing = asyncio.create_task(self._keep_fresh(server))
         try:

@@ -80,7 +80,7 @@ class UnreadBytes:
             self._taken.set()
 
 
-class Allowance:
+class RateLimit:
     """A token bucket for each edge: it may use so much at once, and then so much a second."""
 
     def __init__(self, what: str, limit: tuple[int, float]) -> None:

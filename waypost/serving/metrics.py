@@ -10,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
+from waypost.model.values import host_and_port
 from waypost.serving.storage import CannotRun
 from waypost.version import version
 
@@ -52,12 +53,12 @@ async def exposing(
         (response := web.Response(body=body, headers={"Content-Type": kind})).enable_compression()
         return response
 
-    host, _, port = address.rpartition(":")
+    host, port = host_and_port(address)
     runner = web.ServerRunner(web.Server(answer, **SERVER_OPTIONS), shutdown_timeout=0.1)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host.strip("[]"), int(port)).start()
+            await web.TCPSite(runner, host, port).start()
         except OSError as error:
             raise CannotRun(f"Cannot serve HTTP on {address}: {error.strerror}.") from None
         yield

@@ -39,7 +39,7 @@ class MachineStatus(_message.Message):
     DIALS_OUT_FIELD_NUMBER: _builtins.int
     EDGE_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
-    ACTIVE_FIELD_NUMBER: _builtins.int
+    ACTIVE_ADDRESS_FIELD_NUMBER: _builtins.int
     STANDBYS_FIELD_NUMBER: _builtins.int
     MISSING_FIELD_NUMBER: _builtins.int
     POISON_FIELD_NUMBER: _builtins.int
@@ -67,7 +67,7 @@ class MachineStatus(_message.Message):
     """It only dials out. `via` is its hub."""
     edge: _builtins.bool
     """It is believed about itself alone."""
-    active: _builtins.str
+    active_address: _builtins.str
     """For a machine in PostgreSQL: the addresses of its active daemon, and of those that stand by."""
     poison: _builtins.int
     """How many messages are in its queues' `;poison` subqueues."""
@@ -108,7 +108,7 @@ class MachineStatus(_message.Message):
         dials_out: _builtins.bool = ...,
         edge: _builtins.bool = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
-        active: _builtins.str = ...,
+        active_address: _builtins.str = ...,
         standbys: _abc.Iterable[_builtins.str] | None = ...,
         missing: _abc.Iterable[Global___MissingMessages] | None = ...,
         poison: _builtins.int = ...,
@@ -116,7 +116,7 @@ class MachineStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_quota_kib", b"_quota_kib", "quota_kib", b"quota_kib"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quota_kib", b"_quota_kib", "active", b"active", "address", b"address", "cut_off", b"cut_off", "dead_letters", b"dead_letters", "dials_out", b"dials_out", "directory", b"directory", "edge", b"edge", "guid", b"guid", "missing", b"missing", "mode", b"mode", "name", b"name", "outgoing", b"outgoing", "poison", b"poison", "quota_kib", b"quota_kib", "reason", b"reason", "remembered", b"remembered", "size", b"size", "standbys", b"standbys", "version", b"version", "via", b"via", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quota_kib", b"_quota_kib", "active_address", b"active_address", "address", b"address", "cut_off", b"cut_off", "dead_letters", b"dead_letters", "dials_out", b"dials_out", "directory", b"directory", "edge", b"edge", "guid", b"guid", "missing", b"missing", "mode", b"mode", "name", b"name", "outgoing", b"outgoing", "poison", b"poison", "quota_kib", b"quota_kib", "reason", b"reason", "remembered", b"remembered", "size", b"size", "standbys", b"standbys", "version", b"version", "via", b"via", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__quota_kib: _TypeAlias = _typing.Literal["quota_kib"]  # noqa: Y015
     _WhichOneofArgType__quota_kib: _TypeAlias = _typing.Literal["_quota_kib", b"_quota_kib"]  # noqa: Y015
@@ -130,14 +130,14 @@ class MissingMessages(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SENDER_FIELD_NUMBER: _builtins.int
-    DESTINATION_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
-    sender: _builtins.str
-    """A machine's name."""
-    destination: _builtins.str
+    origin: _builtins.str
+    """The name of the machine that sent them."""
+    queue: _builtins.str
     """The queue's path, or else its format name."""
     count: _builtins.int
     @_builtins.property
@@ -149,15 +149,15 @@ class MissingMessages(_message.Message):
     def __init__(
         self,
         *,
-        sender: _builtins.str = ...,
-        destination: _builtins.str = ...,
+        origin: _builtins.str = ...,
+        queue: _builtins.str = ...,
         count: _builtins.int = ...,
         since: _timestamp_pb2.Timestamp | None = ...,
         until: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "destination", b"destination", "sender", b"sender", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "origin", b"origin", "queue", b"queue", "since", b"since", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -178,7 +178,7 @@ class OutgoingQueue(_message.Message):
     LAST_ERROR_FIELD_NUMBER: _builtins.int
     NEXT_RETRY_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
-    RATE_FIELD_NUMBER: _builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
     ROUND_TRIP_FIELD_NUMBER: _builtins.int
     TIME_TO_DRAIN_FIELD_NUMBER: _builtins.int
     destination: _builtins.str
@@ -197,7 +197,7 @@ class OutgoingQueue(_message.Message):
     """Seconds from now."""
     path: _builtins.str
     """The path behind a `PUBLIC=` destination, where this machine knows it."""
-    rate: _builtins.float
+    bytes_per_second: _builtins.float
     """While it is connected: the bytes of messages that it delivers in a second, the seconds of its
     quickest round trip, and the seconds that what waits will take at that rate. The rate is known
     once there has been enough to send.
@@ -216,30 +216,30 @@ class OutgoingQueue(_message.Message):
         last_error: _builtins.str = ...,
         next_retry: _builtins.float | None = ...,
         path: _builtins.str = ...,
-        rate: _builtins.float | None = ...,
+        bytes_per_second: _builtins.float | None = ...,
         round_trip: _builtins.float | None = ...,
         time_to_drain: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_next_retry", b"_next_retry", "_oldest_age", b"_oldest_age", "_rate", b"_rate", "_round_trip", b"_round_trip", "_time_to_drain", b"_time_to_drain", "next_retry", b"next_retry", "oldest_age", b"oldest_age", "rate", b"rate", "round_trip", b"round_trip", "time_to_drain", b"time_to_drain"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second", "_next_retry", b"_next_retry", "_oldest_age", b"_oldest_age", "_round_trip", b"_round_trip", "_time_to_drain", b"_time_to_drain", "bytes_per_second", b"bytes_per_second", "next_retry", b"next_retry", "oldest_age", b"oldest_age", "round_trip", b"round_trip", "time_to_drain", b"time_to_drain"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_next_retry", b"_next_retry", "_oldest_age", b"_oldest_age", "_rate", b"_rate", "_round_trip", b"_round_trip", "_time_to_drain", b"_time_to_drain", "depth", b"depth", "destination", b"destination", "last_error", b"last_error", "next_hop", b"next_hop", "next_retry", b"next_retry", "oldest_age", b"oldest_age", "path", b"path", "rate", b"rate", "round_trip", b"round_trip", "size", b"size", "state", b"state", "time_to_drain", b"time_to_drain"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second", "_next_retry", b"_next_retry", "_oldest_age", b"_oldest_age", "_round_trip", b"_round_trip", "_time_to_drain", b"_time_to_drain", "bytes_per_second", b"bytes_per_second", "depth", b"depth", "destination", b"destination", "last_error", b"last_error", "next_hop", b"next_hop", "next_retry", b"next_retry", "oldest_age", b"oldest_age", "path", b"path", "round_trip", b"round_trip", "size", b"size", "state", b"state", "time_to_drain", b"time_to_drain"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__bytes_per_second: _TypeAlias = _typing.Literal["bytes_per_second"]  # noqa: Y015
+    _WhichOneofArgType__bytes_per_second: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second"]  # noqa: Y015
     _WhichOneofReturnType__next_retry: _TypeAlias = _typing.Literal["next_retry"]  # noqa: Y015
     _WhichOneofArgType__next_retry: _TypeAlias = _typing.Literal["_next_retry", b"_next_retry"]  # noqa: Y015
     _WhichOneofReturnType__oldest_age: _TypeAlias = _typing.Literal["oldest_age"]  # noqa: Y015
     _WhichOneofArgType__oldest_age: _TypeAlias = _typing.Literal["_oldest_age", b"_oldest_age"]  # noqa: Y015
-    _WhichOneofReturnType__rate: _TypeAlias = _typing.Literal["rate"]  # noqa: Y015
-    _WhichOneofArgType__rate: _TypeAlias = _typing.Literal["_rate", b"_rate"]  # noqa: Y015
     _WhichOneofReturnType__round_trip: _TypeAlias = _typing.Literal["round_trip"]  # noqa: Y015
     _WhichOneofArgType__round_trip: _TypeAlias = _typing.Literal["_round_trip", b"_round_trip"]  # noqa: Y015
     _WhichOneofReturnType__time_to_drain: _TypeAlias = _typing.Literal["time_to_drain"]  # noqa: Y015
     _WhichOneofArgType__time_to_drain: _TypeAlias = _typing.Literal["_time_to_drain", b"_time_to_drain"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__bytes_per_second) -> _WhichOneofReturnType__bytes_per_second | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__next_retry) -> _WhichOneofReturnType__next_retry | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__oldest_age) -> _WhichOneofReturnType__oldest_age | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__rate) -> _WhichOneofReturnType__rate | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__round_trip) -> _WhichOneofReturnType__round_trip | None: ...
     @_typing.overload
@@ -507,21 +507,21 @@ class ForgetMissingRequest(_message.Message):
 
     MACHINE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
-    SENDER_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     machine: _builtins.str
     request_id: _builtins.str
-    sender: _builtins.str
+    origin: _builtins.str
     """Only those that this machine sent. Empty: all."""
     def __init__(
         self,
         *,
         machine: _builtins.str = ...,
         request_id: _builtins.str = ...,
-        sender: _builtins.str = ...,
+        origin: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "request_id", b"request_id", "sender", b"sender"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "origin", b"origin", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

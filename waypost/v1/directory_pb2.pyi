@@ -67,7 +67,7 @@ class Machine(_message.Message):
     CONNECTOR_FIELD_NUMBER: _builtins.int
     DIALS_OUT_FIELD_NUMBER: _builtins.int
     EDGE_FIELD_NUMBER: _builtins.int
-    ALIASES_FIELD_NUMBER: _builtins.int
+    ALSO_KNOWN_AS_FIELD_NUMBER: _builtins.int
     guid: _builtins.str
     name: _builtins.str
     address: _builtins.str
@@ -99,7 +99,7 @@ class Machine(_message.Message):
         """Its access and audit lists. ListMachines gives them only to administrators and machines."""
 
     @_builtins.property
-    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+    def also_known_as(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """More host names and IP addresses that mean it, in lower case. An edge's are not believed."""
 
     def __init__(
@@ -117,11 +117,11 @@ class Machine(_message.Message):
         connector: _builtins.str | None = ...,
         dials_out: _builtins.bool = ...,
         edge: _builtins.bool = ...,
-        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        also_known_as: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_connector", b"_connector", "connector", b"connector", "security", b"security"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_connector", b"_connector", "address", b"address", "aliases", b"aliases", "connector", b"connector", "dials_out", b"dials_out", "edge", b"edge", "guid", b"guid", "instance", b"instance", "name", b"name", "retired", b"retired", "security", b"security", "security_version", b"security_version", "server", b"server", "via", b"via"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_connector", b"_connector", "address", b"address", "also_known_as", b"also_known_as", "connector", b"connector", "dials_out", b"dials_out", "edge", b"edge", "guid", b"guid", "instance", b"instance", "name", b"name", "retired", b"retired", "security", b"security", "security_version", b"security_version", "server", b"server", "via", b"via"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__connector: _TypeAlias = _typing.Literal["connector"]  # noqa: Y015
     _WhichOneofArgType__connector: _TypeAlias = _typing.Literal["_connector", b"_connector"]  # noqa: Y015

@@ -214,8 +214,8 @@ class Stamp(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     EDGE_FIELD_NUMBER: _builtins.int
     LINK_OFFSET_FIELD_NUMBER: _builtins.int
-    FIRST_IN_TRANSACTION_FIELD_NUMBER: _builtins.int
-    LAST_IN_TRANSACTION_FIELD_NUMBER: _builtins.int
+    FIRST_NUMBER_IN_TRANSACTION_FIELD_NUMBER: _builtins.int
+    LAST_NUMBER_IN_TRANSACTION_FIELD_NUMBER: _builtins.int
     source_machine: _builtins.str
     """The GUID of the machine that accepted the message."""
     destination: _builtins.str
@@ -236,9 +236,9 @@ class Stamp(_message.Message):
     """The edge on whose word the sender is believed, if there is one."""
     link_offset: _builtins.int
     """In a sender's journal copy: its number plus this is the position that it had on its link."""
-    first_in_transaction: _builtins.int
+    first_number_in_transaction: _builtins.int
     """The numbers of the first and the last message that its transaction sent to the same name."""
-    last_in_transaction: _builtins.int
+    last_number_in_transaction: _builtins.int
     @_builtins.property
     def sent_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -261,12 +261,12 @@ class Stamp(_message.Message):
         origin: _builtins.str = ...,
         edge: _builtins.str = ...,
         link_offset: _builtins.int = ...,
-        first_in_transaction: _builtins.int = ...,
-        last_in_transaction: _builtins.int = ...,
+        first_number_in_transaction: _builtins.int = ...,
+        last_number_in_transaction: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arrived_time", b"arrived_time", "sent_time", b"sent_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrived_time", b"arrived_time", "destination", b"destination", "edge", b"edge", "encrypted", b"encrypted", "first_in_transaction", b"first_in_transaction", "last_in_transaction", b"last_in_transaction", "link_offset", b"link_offset", "message_class", b"message_class", "origin", b"origin", "reason", b"reason", "sender", b"sender", "sender_groups", b"sender_groups", "sent_time", b"sent_time", "source_machine", b"source_machine", "transaction_id", b"transaction_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrived_time", b"arrived_time", "destination", b"destination", "edge", b"edge", "encrypted", b"encrypted", "first_number_in_transaction", b"first_number_in_transaction", "last_number_in_transaction", b"last_number_in_transaction", "link_offset", b"link_offset", "message_class", b"message_class", "origin", b"origin", "reason", b"reason", "sender", b"sender", "sender_groups", b"sender_groups", "sent_time", b"sent_time", "source_machine", b"source_machine", "transaction_id", b"transaction_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1304,15 +1304,18 @@ class Settlement(_message.Message):
     DELAY_FIELD_NUMBER: _builtins.int
     UNSEEN_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
+    DURATION_FIELD_NUMBER: _builtins.int
     verdict: Global___Verdict.ValueType
     delay: _builtins.float
-    """With VERDICT_RELEASE: hide them this long, then put them at the tail. With VERDICT_EXTEND:
-    the time that is wanted from now. In both cases 0 leaves it to their queue.
+    """With VERDICT_RELEASE: hide them this long, then put them at the tail. 0 leaves it to their
+    queue.
     """
     unseen: _builtins.bool
     """With VERDICT_RELEASE: they were only prefetched, so count no attempt, and ignore `delay`."""
     target: _builtins.str
     """A queue or subqueue of the same machine, by its path or format name."""
+    duration: _builtins.float
+    """With VERDICT_EXTEND: the seconds that are wanted from now. 0 leaves it to their queue."""
     @_builtins.property
     def lookup_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -1323,10 +1326,11 @@ class Settlement(_message.Message):
         delay: _builtins.float = ...,
         unseen: _builtins.bool = ...,
         target: _builtins.str = ...,
+        duration: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delay", b"delay", "lookup_ids", b"lookup_ids", "target", b"target", "unseen", b"unseen", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delay", b"delay", "duration", b"duration", "lookup_ids", b"lookup_ids", "target", b"target", "unseen", b"unseen", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1556,21 +1560,21 @@ class MessageFilter(_message.Message):
     LOOKUP_IDS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     CORRELATION_ID_FIELD_NUMBER: _builtins.int
-    LABEL_FIELD_NUMBER: _builtins.int
-    TEXT_FIELD_NUMBER: _builtins.int
+    LABEL_CONTAINS_FIELD_NUMBER: _builtins.int
+    TEXT_CONTAINS_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
-    SINCE_FIELD_NUMBER: _builtins.int
+    AFTER_AS_OF_FIELD_NUMBER: _builtins.int
     AS_OF_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     correlation_id: _builtins.str
-    label: _builtins.str
+    label_contains: _builtins.str
     """Part of its label, or of its body as UTF-8 or UTF-16, in any letter case. UTF-16 must begin
     with a byte order mark, or else be little-endian and begin with a Latin-1 character.
     """
-    text: _builtins.str
+    text_contains: _builtins.str
     group: _builtins.str
     """A MessageGroup's `key`."""
-    since: _builtins.int
+    after_as_of: _builtins.int
     """Each is an answer's `as_of`: only messages that came into the queue after that, or by then."""
     as_of: _builtins.int
     @_builtins.property
@@ -1583,15 +1587,15 @@ class MessageFilter(_message.Message):
         lookup_ids: _abc.Iterable[_builtins.int] | None = ...,
         id: _builtins.str | None = ...,
         correlation_id: _builtins.str | None = ...,
-        label: _builtins.str = ...,
-        text: _builtins.str = ...,
+        label_contains: _builtins.str = ...,
+        text_contains: _builtins.str = ...,
         group: _builtins.str = ...,
-        since: _builtins.int = ...,
+        after_as_of: _builtins.int = ...,
         as_of: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_correlation_id", b"_correlation_id", "_id", b"_id", "correlation_id", b"correlation_id", "id", b"id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_correlation_id", b"_correlation_id", "_id", b"_id", "as_of", b"as_of", "correlation_id", b"correlation_id", "group", b"group", "id", b"id", "label", b"label", "lookup_ids", b"lookup_ids", "since", b"since", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_correlation_id", b"_correlation_id", "_id", b"_id", "after_as_of", b"after_as_of", "as_of", b"as_of", "correlation_id", b"correlation_id", "group", b"group", "id", b"id", "label_contains", b"label_contains", "lookup_ids", b"lookup_ids", "text_contains", b"text_contains"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__correlation_id: _TypeAlias = _typing.Literal["correlation_id"]  # noqa: Y015
     _WhichOneofArgType__correlation_id: _TypeAlias = _typing.Literal["_correlation_id", b"_correlation_id"]  # noqa: Y015

@@ -14,8 +14,7 @@ from waypost.model.errors import invalid
 from waypost.model.limits import KIB
 from waypost.v1.security_pb2 import OnBehalf
 from waypost.wire.channels import Options, open_channel
-from waypost.wire.files import LastGood, bad_file
-from waypost.wire.files import read_file as read_file
+from waypost.wire.files import LastGood, bad_file, read_file
 
 if TYPE_CHECKING:
     from waypost.wire.certificates import TlsFiles

@@ -163,7 +163,7 @@ def _alternative(host: str) -> x509.GeneralName:
 def in_pkcs12(key: bytes, chain: bytes) -> bytes:
     """Older Windows and Mono need a password, and these old ciphers. Neither is a protection."""
     own, *others = x509.load_pem_x509_certificates(chain)
-    private: Any = pem.load_pem_private_key(key, None)
+    private = key_from_pem(key)
     cipher = pkcs12.PBES.PBESv1SHA1And3KeyTripleDESCBC
     builder = pem.PrivateFormat.PKCS12.encryption_builder().key_cert_algorithm(cipher)
     wrapping = builder.hmac_hash(hashes.SHA1()).build(b"waypost")

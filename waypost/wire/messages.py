@@ -65,8 +65,8 @@ def pack_system(system: SystemProperties, arrived: int | None = None) -> bytes:
         origin=system.origin,
         edge=system.edge,
         link_offset=system.link_offset,
-        first_in_transaction=system.first_in_transaction,
-        last_in_transaction=system.last_in_transaction,
+        first_number_in_transaction=system.first_number_in_transaction,
+        last_number_in_transaction=system.last_number_in_transaction,
     ).SerializeToString()
 
 

@@ -79,7 +79,7 @@ groups:
         expr: waypost_missing_messages > 0
         labels: {severity: critical}
         annotations:
-          summary: "Messages from {{ $labels.sender }} are missing at {{ $labels.destination }}."
+          summary: "Messages from {{ $labels.origin }} are missing at {{ $labels.queue }}."
           runbook_url: docs/runbooks.md#messages-are-missing
       - alert: WaypostSlowDisk
         expr: rate(waypost_commit_seconds_sum[5m]) / rate(waypost_commit_seconds_count[5m]) > 0.25

@@ -5,7 +5,7 @@
 {{- $all := dict }}
 {{- range $name, $own := .Values.machines }}
 {{- $machine := mergeOverwrite (deepCopy $.Values.machineDefaults) (deepCopy $own) }}
-{{- if and $machine.enabled (not $.Values.kustomize) }}{{ $_ := set $all $name $machine }}{{ end }}
+{{- if and $machine.enabled (not $.Values.internal.kustomize) }}{{ $_ := set $all $name $machine }}{{ end }}
 {{- end }}
 {{- toYaml $all }}
 {{- end }}
@@ -147,7 +147,7 @@ A daemon's pod, from `containers` on. Takes `.app`, `.command`, `.port`, `.resou
 {{- define "waypost.daemon" -}}
 {{- $values := .root.Values }}
 {{- $any := include "waypost.anyAddress" .root }}
-{{- $stem := $values.kustomize | empty | ternary "tls" "$(NAME)" }}
+{{- $stem := $values.internal.kustomize | empty | ternary "tls" "$(NAME)" }}
 {{- $env := dict
   "WAYPOST_NAME" (.name | default "$(NAME)")
   "WAYPOST_DATA" "/var/lib/waypost/data"
@@ -176,7 +176,7 @@ containers:
       - name: {{ $name }}
         valueFrom: {secretKeyRef: {{ toJson $source }}}
       {{- end }}
-      {{- if $values.kustomize }}
+      {{- if $values.internal.kustomize }}
       - name: WAYPOST_TOKEN_KEYS
         valueFrom: {configMapKeyRef: {name: tokens, key: file, optional: true}}
       - name: WAYPOST_TOKEN_ISSUER
@@ -203,7 +203,7 @@ containers:
       - {name: data, mountPath: /var/lib/waypost}
       - {name: tls, mountPath: /run/tls}
       - {name: tmp, mountPath: /tmp}
-      {{- if $values.kustomize }}
+      {{- if $values.internal.kustomize }}
       - {name: tokens, mountPath: /run/tokens}
       {{- end }}
       {{- range $name, $path := .mounts }}
@@ -214,7 +214,7 @@ volumes:
     secret: {secretName: {{ .secret }}, defaultMode: 0440}
   - name: tmp
     emptyDir: {}
-  {{- if $values.kustomize }}
+  {{- if $values.internal.kustomize }}
   - name: tokens
     configMap: {name: tokens, optional: true}
   {{- end }}
@@ -225,7 +225,7 @@ volumes:
 {{- end }}
 
 {{- define "waypost.takesTokens" -}}
-{{ and .Values.tokens.enabled (not .Values.kustomize) | ternary "true" "" }}
+{{ and .Values.tokens.enabled (not .Values.internal.kustomize) | ternary "true" "" }}
 {{- end }}
 
 {{- define "waypost.directories" -}}

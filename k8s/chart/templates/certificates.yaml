@@ -1,5 +1,5 @@
 {{- /* One list of what each workload needs, which cert-manager or `waypost certs kubernetes` issues. */}}
-{{- if not .Values.kustomize }}
+{{- if not .Values.internal.kustomize }}
 {{- $namespace := .Release.Namespace }}
 {{- $wanted := dict "directory" (dict "group" "waypost:directories" "inside" (include "waypost.directories" . | splitList ",")) }}
 {{- if not .Values.etcd.existing.endpoints }}

@@ -1,5 +1,5 @@
 {{- $existing := .Values.etcd.existing }}
-{{- $isChart := empty .Values.kustomize }}
+{{- $isChart := empty .Values.internal.kustomize }}
 {{- $bundled := include "waypost.podNames" (dict "root" . "app" "etcd" "count" 3) }}
 {{- $daemon := dict "root" . "app" "directory" "command" (list "waypost-directory") "port" 7802
   "resources" .Values.directory.resources "fields" (dict "NAME" "metadata.name")

@@ -1,7 +1,7 @@
 {{- if not .Values.etcd.existing.endpoints }}
 {{- $any := include "waypost.anyAddress" . }}
 {{- $own := printf "https://$(NAME).etcd.%s.svc" .Release.Namespace }}
-{{- $stem := .Values.kustomize | empty | ternary "/run/tls/tls" "/run/tls/etcd" }}
+{{- $stem := .Values.internal.kustomize | empty | ternary "/run/tls/tls" "/run/tls/etcd" }}
 {{- $members := list }}
 {{- range until 3 }}
 {{- $members = append $members (printf "etcd-%d=https://etcd-%d.etcd.%s.svc:2380" . . $.Release.Namespace) }}
@@ -76,7 +76,7 @@ spec:
             - {name: tls, mountPath: /run/tls}
       volumes:
         - name: tls
-          secret: {secretName: {{ .Values.kustomize | empty | ternary "etcd-tls" "etcd" }}, defaultMode: 0440}
+          secret: {secretName: {{ .Values.internal.kustomize | empty | ternary "etcd-tls" "etcd" }}, defaultMode: 0440}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

@@ -1,5 +1,5 @@
 {{- /* The machines of the kustomize manifests: one workload, whose pods share a Secret. */}}
-{{- with .Values.kustomize }}
+{{- with .Values.internal.kustomize }}
 {{- $isPerNode := eq . "DaemonSet" }}
 {{- $daemon := dict "root" $ "app" "qm" "port" 7801 "resources" $.Values.machineDefaults.resources "secret" "machines"
   "env" (dict "WAYPOST_DIRECTORY" (include "waypost.directories" $)) }}

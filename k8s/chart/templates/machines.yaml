@@ -1,4 +1,4 @@
-{{- if not .Values.kustomize }}
+{{- if not .Values.internal.kustomize }}
 {{- $namespace := .Release.Namespace }}
 {{- include "waypost.headlessService" (dict "root" . "app" "qm" "ports" (dict "grpc" 7801 "http" 9801)) }}
 ---

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from queuemanager.api.leases import DEFAULT_PAGE
+from queuemanager.api.leases import DEFAULT_PAGE, VERDICTS
 from waypost.model import limits, values
 from waypost.model.errors import MQError, invalid, quote
 from waypost.model.grammar import parse_name
@@ -26,11 +26,9 @@ from waypost.v1 import messaging_pb2 as pb
 from waypost.wire.codec import decode, encode, present
 from waypost.wire.messages import pack_options, unpack_properties, unpack_system
 
-_VERDICTS = ("ack", "release", "reject", "extend")
 _MOST_VALUES = 500_000
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _HIDDEN = {"sender_groups", "encrypted", "edge", "link_offset"}
-_ENDS = "first_in_transaction", "last_in_transaction"
 
 
 class Given(NamedTuple):
@@ -114,7 +112,7 @@ def _commit(given: Given) -> pb.CommitRequest:
     def tokens(value: object) -> list[str]:
         return list(map(values.text, _list(value)))
 
-    checks: dict[str, Callable[[object], Any]] = dict.fromkeys(_VERDICTS, tokens)
+    checks: dict[str, Callable[[object], Any]] = dict.fromkeys(VERDICTS, tokens)
     checks |= {"duration": values.seconds, "delay": values.seconds}
     checks |= dict.fromkeys(("transaction", "ids_reserved", "dry_run"), values.flag)
     fields = given.json()
@@ -192,8 +190,9 @@ def _messages(_: object, answer: pb.LeaseResponse | pb.PeekResponse) -> dict[str
             "attempts": each.attempts,
             **_shared_fields(each.properties.SerializeToString(), each.stamp.SerializeToString()),
         }
-        for end in _ENDS:
-            fields[end] = each.id.endswith(f"\\{fields[end]}")
+        for end in ("first", "last"):
+            number = fields.pop(f"{end}_number_in_transaction")
+            fields[f"{end}_in_transaction"] = each.id.endswith(f"\\{number}")
         messages.append(fields | {"lease": each.lease} if each.lease else fields)
     return {"messages": messages}
 

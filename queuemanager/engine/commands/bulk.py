@@ -1,4 +1,4 @@
-"""Purges, deletes, moves and retries. Each command is one step, and says how far its job is."""
+"""Purges, deletes, moves, retries and compaction. Each command is one step of its job."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -252,9 +252,17 @@ class Retry(_Filtered):
 def _with_new_ids(state: State, batch: MessageBatch) -> MessageBatch:
     """With TLS, no machine is believed about a message whose id names another machine."""
     number, system = state.message_numbers.take(len(batch)), batch.system
-    shift = number - batch.number if system.first_in_transaction else 0
+    shift = number - batch.number if system.first_number_in_transaction else 0
     return replace(batch, number=number).with_system(
         source_machine=state.identity.guid,
-        first_in_transaction=max(system.first_in_transaction + shift, 0),
-        last_in_transaction=system.last_in_transaction + shift,
+        first_number_in_transaction=max(system.first_number_in_transaction + shift, 0),
+        last_number_in_transaction=system.last_number_in_transaction + shift,
     )
+
+
+@dataclass
+class Compact(Command[int]):
+    """Gives some free space back, and says how many bytes."""
+
+    def apply(self, state: State) -> int:
+        return state.store.compact()

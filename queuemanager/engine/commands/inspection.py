@@ -1,4 +1,4 @@
-"""Questions that change nothing, and giving free space back."""
+"""Questions that change nothing."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -90,11 +90,3 @@ class LatestMessages(Command[Counter[SystemProperties]]):
         ids = state.store.find(self.queue, Where(backwards=True), self.count)
         kinds = Counter(state.store.read(self.queue, ids, bodies=False).systems)
         return Counter({unpack_system(packed): count for packed, count in kinds.items()})
-
-
-@dataclass
-class Compact(Command[int]):
-    """Gives some free space back, and says how many bytes."""
-
-    def apply(self, state: State) -> int:
-        return state.store.compact()

@@ -8,14 +8,13 @@ from hmac import compare_digest
 from typing import NamedTuple
 
 from queuemanager.engine import rights, transitions
-from queuemanager.engine.commands.publishing import Publish, publish_together
+from queuemanager.engine.commands.publishing import Publish, check_size, publish_together
 from queuemanager.engine.sessions import Session
 from queuemanager.engine.state import Command, State
 from queuemanager.storage.interface import QueueRef, StoredMessages
 from waypost.model import limits
 from waypost.model.callers import Caller
 from waypost.model.errors import MQError, invalid
-from waypost.model.messages import check_commit_size
 from waypost.model.status import Status
 from waypost.wire.requests import RequestId
 
@@ -73,8 +72,7 @@ class CommitLeases(Command[int]):
 
     def apply(self, state: State) -> int:
         count = sum(len(each.bodies) for each in self.sends)
-        size = sum(sum(map(len, [*each.bodies, *each.properties])) for each in self.sends)
-        check_commit_size(count, size)
+        check_size(self.sends)
         # What it takes out makes room for what it puts in.
         for (verdict, session), ids in self._leased(state).items():
             if verdict == "ack":

@@ -12,8 +12,8 @@ from queuemanager.engine.batches import MessageBatch, Outcome, in_batches
 from queuemanager.engine.commands.missing import count_arrivals, remember_tally
 from queuemanager.engine.commands.pieces import Whole
 from queuemanager.engine.commands.publishing import NOBODY, copy_for, work_of_a_copy
-from queuemanager.engine.reads import next_messages
 from queuemanager.engine.state import Command, State
+from queuemanager.engine.whole_transactions import next_messages
 from queuemanager.storage.interface import LAST_ID, StoredMessages, Where
 from waypost.model import limits, values
 from waypost.model.callers import Caller, delegated_caller
@@ -46,11 +46,10 @@ class Transmit(Command[StoredMessages | Whole]):
         count = min(self.count, self.size * usage.depth // max(usage.size, 1) + 1)
         if not (messages := next_messages(state, stream.queue, stream.sent, count)).ids:
             return messages
-        if size_of(messages) > self.size:
-            end = _how_many_fit(messages, self.size)
-            messages = StoredMessages._make(column[:end] for column in messages)
+        if messages.size > self.size:
+            messages = messages.first(_how_many_fit(messages, self.size))
         transitions.mark_sent(state, stream, messages.ids[-1])
-        return Whole.of(messages) if size_of(messages) > self.largest else messages
+        return Whole.of(messages) if messages.size > self.largest else messages
 
 
 @dataclass
@@ -230,11 +229,6 @@ def _outcome(message_class: int, reason: str) -> Outcome:
         raise invalid(
             f"The other machine's rejection has the unknown class {message_class}."
         ) from None
-
-
-def size_of(messages: StoredMessages) -> int:
-    columns = messages.systems, messages.properties, messages.bodies
-    return sum(sum(map(len, column)) for column in columns)
 
 
 def _how_many_fit(messages: StoredMessages, size: int) -> int:

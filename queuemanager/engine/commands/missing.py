@@ -10,10 +10,10 @@ from queuemanager.engine import deduplication, events, transitions
 from queuemanager.engine.batches import MessageBatch, in_batches, runs
 from queuemanager.engine.changes import to_json
 from queuemanager.engine.commands.bulk import Job, Progress
-from queuemanager.engine.reads import next_messages
 from queuemanager.engine.state import Command, State
 from queuemanager.engine.tallies import Gap, Report, SentLink, Tally, summary
 from queuemanager.engine.usage import SYSTEM
+from queuemanager.engine.whole_transactions import next_messages
 from queuemanager.storage.interface import QueueRef, Where
 from waypost.model import limits
 from waypost.model.grammar import parse_stored_name

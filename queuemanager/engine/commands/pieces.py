@@ -25,15 +25,15 @@ class Whole(NamedTuple):
         return cls(checksum_of(messages), messages.ids, list(map(len, messages.bodies)))
 
 
-class Place(NamedTuple):
+class PieceOffset(NamedTuple):
     """How many messages have been begun, and how much of the last one's body is done."""
 
     begun: int = 0
     offset: int = 0
 
-    def after(self, piece: pb.Piece, bodies: Sequence[bytes]) -> "Place":
+    def after(self, piece: pb.Piece, bodies: Sequence[bytes]) -> "PieceOffset":
         offset = len(bodies[-1]) if bodies else self.offset + len(piece.body)
-        return Place(self.begun + len(bodies), offset)
+        return PieceOffset(self.begun + len(bodies), offset)
 
 
 def checksum_of(messages: StoredMessages) -> bytes:
@@ -52,7 +52,7 @@ class ReadPiece(Command[tuple[pb.Piece, StoredMessages] | None]):
 
     stream: str
     whole: Whole
-    start: Place
+    start: PieceOffset
     size: int
 
     def apply(self, state: State) -> tuple[pb.Piece, StoredMessages] | None:

@@ -13,7 +13,7 @@ from queuemanager.engine.state import Command, State
 from waypost.model import limits, values
 from waypost.model.callers import Caller
 from waypost.model.errors import MQError
-from waypost.model.messages import Properties, SystemProperties, body_too_large
+from waypost.model.messages import Properties, SystemProperties, body_too_large, check_commit_size
 from waypost.model.names import Name, fans_out
 from waypost.model.status import MessageClass, Status
 from waypost.v1 import messaging_pb2 as pb
@@ -66,6 +66,13 @@ class _Commit:
         # Two names may share a queue, which must get all its messages together. So only a
         # transaction with one name can fan out in steps.
         self.in_steps = _in_steps(state, sends) and len(self.first_for) == 1
+
+
+def check_size(sends: Sequence[Publish]) -> None:
+    check_commit_size(
+        sum(len(each.bodies) for each in sends),
+        sum(sum(map(len, each.bodies)) + sum(map(len, each.properties)) for each in sends),
+    )
 
 
 def publish_each(state: State, send: Publish) -> pb.Sent:
@@ -138,8 +145,8 @@ def _publish(
         destination=max(map(str, members), key=len, default=str(send.name)),
         sent_time=values.from_micros(state.now),
         transaction_id=transaction_id(state, commit.first) if send.transactional else "",
-        first_in_transaction=commit.first_for[send.name] if send.transactional else 0,
-        last_in_transaction=commit.last_for[send.name] if send.transactional else 0,
+        first_number_in_transaction=commit.first_for[send.name] if send.transactional else 0,
+        last_number_in_transaction=commit.last_for[send.name] if send.transactional else 0,
         sender=send.caller.user,
         sender_groups=send.caller.groups,
         encrypted=send.caller.encrypted,

@@ -43,10 +43,10 @@ class Scan(Command[Scanned]):
         is_a_page = self.wanted and only == MessageFilter()
         limit = self.wanted + 1 if is_a_page else limits.BATCH_COUNT
         ids = filters.candidates(state.store.find, queue, only, where, limit)
-        read = state.store.read(queue, ids, bodies=bool(self.wanted or only.text))
+        read = state.store.read(queue, ids, bodies=bool(self.wanted or only.text_contains))
         found, looked_at = filters.matching(state, queue, only, read), len(read.ids)
         if len(found.ids) > self.wanted > 0:
-            found = StoredMessages._make(column[: self.wanted] for column in found)
+            found = found.first(self.wanted)
             looked_at = read.ids.index(found.ids[-1]) + 1
         causes = {each: filters.cause_of(state, queue, each) for each in set(found.systems)}
         return Scanned(

@@ -7,13 +7,17 @@ from dataclasses import dataclass, replace
 from queuemanager.engine import deduplication, rights, transitions
 from queuemanager.engine.batches import in_batches
 from queuemanager.engine.commands.bulk import Mover
-from queuemanager.engine.commands.publishing import Publish, publish_each, publish_together
+from queuemanager.engine.commands.publishing import (
+    Publish,
+    check_size,
+    publish_each,
+    publish_together,
+)
 from queuemanager.engine.sessions import Session, TransactionState
 from queuemanager.engine.state import Command, State
 from waypost.model import limits, values
 from waypost.model.errors import MQError, invalid, quote
 from waypost.model.grammar import parse_name
-from waypost.model.messages import check_commit_size
 from waypost.model.names import Name
 from waypost.model.status import Status
 from waypost.v1 import messaging_pb2 as pb
@@ -91,10 +95,7 @@ class Commit(Command[pb.SessionResponse]):
 
     def _carry_out(self, state: State) -> list[pb.Sent]:
         sends = [each for each in self.sends if isinstance(each, Publish)]
-        check_commit_size(
-            sum(len(each.bodies) for each in sends),
-            sum(sum(map(len, each.bodies)) + sum(map(len, each.properties)) for each in sends),
-        )
+        check_size(sends)
         self._check_settlements(state)
         if not self.request.transaction:
             may_be_refused = any(each.target for each in self.request.settlements)
@@ -130,6 +131,7 @@ class Commit(Command[pb.SessionResponse]):
             rights.require_reading(state, self.session.caller, queue, again=True)
         for settlement in settlements:
             values.argument("delay", values.seconds, settlement.delay)
+            values.argument("duration", values.seconds, settlement.duration)
             if settlement.verdict not in pb.Verdict.values()[1:]:
                 raise invalid("A settlement needs a verdict.")
             if (settlement.verdict == pb.VERDICT_MOVE) != bool(settlement.target):
@@ -144,7 +146,7 @@ class Commit(Command[pb.SessionResponse]):
             elif settlement.verdict == pb.VERDICT_REJECT:
                 transitions.reject(state, session, ids)
             elif settlement.verdict == pb.VERDICT_EXTEND:
-                transitions.extend(state, session, ids, settlement.delay)
+                transitions.extend(state, session, ids, settlement.duration)
             elif settlement.verdict == pb.VERDICT_MOVE:
                 self._move(state, ids, parse_name(settlement.target))
             elif settlement.unseen:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from time import monotonic
 
 from queuemanager.storage.postgres.database import Cursor, Database, Unreachable, one
+from waypost.model.values import join_address
 from waypost.serving.storage import MustRestart
 
 log = logging.getLogger("waypost.queuemanager")
@@ -167,8 +168,7 @@ class Lease:
         self._database.prepare()
         host, _, port = self.address.rpartition(":")
         if host in ("0.0.0.0", "[::]"):
-            host = self._database.own_host
-            self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            self.address = join_address(self._database.own_host, port)
         with self._database.transaction() as cursor:
             sql = "INSERT INTO waypost_machines(name) VALUES(%s) ON CONFLICT DO NOTHING RETURNING 1"
             one(cursor, sql, self._name)

@@ -126,14 +126,14 @@ export const Machines = () =>
 
 export function Machine({ name = "" }) {
   const found = useCall("machine", { name });
-  const { state, reason, age, address, version, active, standbys, warnings, missing } =
+  const { state, reason, age, address, version, active_address, standbys, warnings, missing } =
     found.data ?? {};
   const lost = (each) =>
-    `${counted(each.count, "message")} from ${each.sender} to ${each.destination}`;
+    `${counted(each.count, "message")} from ${each.origin} to ${each.queue}`;
   const facts = {
     address,
     version,
-    ...(active && { active, standbys }),
+    ...(active_address && { active_address, standbys }),
     warnings,
     missing: missing?.map(lost),
   };

@@ -113,7 +113,7 @@ export function Messages({
 }) {
   const only = {
     ...(group && { group }),
-    ...(q && by in FIELDS && { [by]: by.endsWith("id") ? q.trim() : q }),
+    ...(q && by in FIELDS && (by.endsWith("id") ? { [by]: q.trim() } : { [`${by}_contains`]: q })),
   };
   const { result, running, subject, stop } = usePage(name, only, after, before);
   const page = running ?? result.data;
