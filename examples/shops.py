@@ -68,6 +68,8 @@ def shop(client: Client, count: int) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     with Client(timeout=60) as client:
         if sys.argv[1] == "office":
             office(client)

@@ -9,7 +9,7 @@ public static class Surface
         BindingFlags.Public | BindingFlags.Instance | BindingFlags.Static | BindingFlags.DeclaredOnly;
     private static readonly Assembly Ours = typeof(MessageQueue).Assembly;
 
-    /// <summary>Prints one line for each public member of the reference, and for each of ours.</summary>
+    /// <summary>Prints one line for each public member of the reference, and for each that we add.</summary>
     public static void ListMembers()
     {
 #pragma warning disable SYSLIB0018 // This runs under Mono.
@@ -29,6 +29,12 @@ public static class Surface
             Console.WriteLine(
                 $"member {state} {(member.DeclaringType.IsEnum ? "enum" : "class")} "
                 + $"{member.DeclaringType.Name} {Signature(member)}");
+        }
+
+        static string Named(MemberInfo member) => $"{member.DeclaringType!.FullName} {Signature(member)}";
+        foreach (var extra in MembersOf(Ours).Select(Named).Except(MembersOf(reference).Select(Named)))
+        {
+            Console.WriteLine($"extra {extra}");
         }
     }
 

@@ -80,10 +80,10 @@ def test_both_ends_report_what_a_restore_lost_and_one_command_sends_it_again(lab
         assert (missing.origin, missing.queue) == ("shop", name)
         assert (missing.since, missing.until) == (sent[2].sent_time, sent[-1].sent_time)
         assert f"5 message(s) from shop to {name} were confirmed" in machine.log
-        labels = f'destination="{name}",sender="shop"'.replace("\\", "\\\\")
+        labels = f'origin="shop",queue="{name}"'.replace("\\", "\\\\")
         assert f"waypost_missing_messages{{{labels}}} 5.0" in scrape(machine)
     table = waypost(office, "status").stdout.decode().split("\n\n")[-1].splitlines()
-    assert [line.split()[:2] for line in table] == [["MISSING", "SENDER"], ["5", "shop"]]
+    assert [line.split()[:2] for line in table] == [["MISSING", "ORIGIN"], ["5", "shop"]]
 
     pair.send(["later"])
     for machine in (office, shop):

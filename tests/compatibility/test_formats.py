@@ -4,6 +4,7 @@ import asyncio
 import base64
 import gzip
 import json
+import shutil
 import subprocess
 import tarfile
 from contextlib import closing
@@ -15,8 +16,10 @@ import pytest
 from directory.etcd import Etcd
 from tests.compatibility.samples import HUB_ORDERS, NOWHERE, in_directory, on_machine
 from tests.helpers import refused, take, texts, waypost, waypost_json
-from tests.lab.process import eventually
+from tests.lab.process import eventually, free_address
+from tests.lab.secure import ACCOUNT
 from waypost import Client
+from waypost.model.trust import Token
 
 FIRST, *_ = SAMPLES = sorted(Path(__file__).with_name("samples").iterdir())
 each_release = pytest.mark.parametrize("sample", SAMPLES, ids=lambda folder: folder.name)
@@ -97,7 +100,7 @@ def test_the_yaml_file(lab, sample):
 
 
 @pytest.mark.parametrize("sample", SAMPLES[1:], ids=lambda folder: folder.name)
-def test_a_hub_its_revocations_and_its_edge(lab, sample):
+def test_a_replaced_hub_its_directory_and_its_edge(lab, sample):
     with tarfile.open(sample / "fleet.tar.gz") as archive:
         archive.extractall(lab.folder, filter="data")
 
@@ -105,12 +108,33 @@ def test_a_hub_its_revocations_and_its_edge(lab, sample):
         names = {"ca": "ca.crt", "cert": f"{name}.crt", "key": f"{name}.key"}
         return {kind: lab.folder / "certs" / file for kind, file in names.items()}
 
-    hub = lab.machine("hub", flags=[f"--{kind}={file}" for kind, file in files("hub").items()])
-    hub.proof = files("root")
+    def with_tls(daemon):
+        daemon.flags += [f"--{kind}={file}" for kind, file in files(daemon.name).items()]
+        daemon.proof = files("root")
+        return daemon
+
+    # The cluster's API server is away, so only the stored keys can check a token.
+    (account := lab.folder / "account").mkdir()
+    shutil.copy(token := lab.folder / "account.token", account / "token")
+    directory = with_tls(lab.directory("ds", start=False))
+    hub = with_tls(
+        lab.machine("hub", directory, flags=[f"--cluster-tokens={account}"], start=False)
+    )
+    host, port = free_address().split(":")
+    hub.environment = {"KUBERNETES_SERVICE_HOST": host, "KUBERNETES_SERVICE_PORT": port}
+    lab.start(directory, hub)
+    admin = hub.client.admin
+    assert [(m.origin, m.count) for m in admin.status().missing] == [("shop", 1)]
     lab.machine("shop", flags=["--hub", hub.address])
     assert texts(take(hub.client, HUB_ORDERS, 1)) == ["waiting"]
+    assert admin.resend_missing(machine="shop") == 1
+    assert texts(take(hub.client, HUB_ORDERS, 1)) == ["missing"]
     with Client(hub.address, **files("alice")) as alice, refused("ACCESS_DENIED", "was revoked"):
         alice.admin.status()
+    with Client(hub.address, ca=files("root")["ca"], token_file=token) as pod:
+        pod.send(HUB_ORDERS, "by token")
+    assert [each.sender for each in take(hub.client, HUB_ORDERS, 1)] == [ACCOUNT]
+    assert Token.parse((lab.folder / "join.token").read_text()).name == "shop"
 
 
 @pytest.mark.external

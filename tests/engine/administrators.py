@@ -390,7 +390,7 @@ class Administrator:
             self.machine,
             self.random.choice(
                 [
-                    inspection.Compact(),
+                    bulk.Compact(),
                     ForgetOldOutcomes(""),
                     Nothing(),
                     TakeIdentity(self.machine.guid),

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
+from tests.compatibility.surface import metrics
 from tests.helpers import observed, scrape
 from tests.lab.process import eventually
 
@@ -116,13 +118,20 @@ def test_the_dashboards_queries_parse_and_keda_counts_what_is_not_delayed(tool, 
     subprocess.run([tool("promtool"), "test", "rules", file], check=True)
 
 
-def test_all_of_them_use_metrics_that_the_daemons_really_serve(lab, postgres, tool):
+def test_the_daemons_serve_the_metrics_that_they_and_the_manual_name(lab, postgres, tool):
     machines = lab.machine("m", start=False), lab.machine("p", start=False)
     machines[1].flags += ["--postgres", postgres.url(postgres.new_database())]
     daemons = [observed(each) for each in (lab.directory("ds", start=False), *machines)]
+    machines[0].client.send("DIRECT=TCP:127.0.0.1:1\\private$\\far", "outgoing")
     eventually(lambda: "waypost_standbys" in scrape(daemons[-1]))
     texts = [scrape(daemon) for daemon in daemons]
     for text in texts:
         subprocess.run([tool("promtool"), "check", "metrics"], input=text, text=True, check=True)
     for name in set(re.findall(r"waypost_\w+", f"{RULES.read_text()} {queries()}")):
         assert re.search(rf"^(# TYPE )?{name}\b", "".join(texts), re.M), name
+    documented = metrics()
+    served = set(re.findall(r"^# TYPE (waypost_\w+)", "".join(texts), re.M))
+    assert served - {"waypost_commit_seconds_created"} == documented.keys()
+    for family in (each for text in texts for each in text_string_to_metric_families(text)):
+        for sample in (each for each in family.samples if each.name in documented):
+            assert sorted(sample.labels) == documented[sample.name], sample.name

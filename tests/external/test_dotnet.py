@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import pytest
 
+from tests.compatibility.surface import assert_recorded
 from tests.helpers import CLI, in_background
 from tests.lab import dotnet
 from tests.lab.process import free_address
@@ -94,10 +95,12 @@ def test_tls_certificates_and_tokens(lab, runtime):
     run(runtime, "Security", machine.address.replace("127.0.0.1", "localhost"), variables)
 
 
-def test_the_manual_has_the_share_of_the_api_that_works(cluster):
+def test_the_api_is_as_the_manual_and_the_record_say(cluster):
     reference = dotnet.mono_prefix() / "lib/mono/4.8-api/System.Messaging.dll"
     lines = run("net48", "Surface", cluster.alpha.address, {"REFERENCE": reference})
     members = [line.split(maxsplit=4)[1:] for line in lines if line.startswith("member ")]
+    extras = [line.removeprefix("extra ").strip() for line in lines if line.startswith("extra ")]
+    assert_recorded("dotnet.txt", extras)
     assert {state for state, kind, *_ in members if kind == "enum"} == {"works"}
     counts = Counter(state for state, kind, *_ in members if kind == "class")
     missing = Counter(owner for state, _, owner, _ in members if state == "missing")

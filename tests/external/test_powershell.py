@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.compatibility.surface import assert_recorded
 from tests.lab import dotnet
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(600)]
@@ -89,3 +90,14 @@ def test_rights_are_allowed_denied_and_removed(run):
             ForEach-Object { "$($_.AccountName) $($_.AccessType) $([int] $_.Right)" }
     """
     assert run(script) == ["SHOP\\bob Allow 7", "eve Allow 3", "eve Deny 65536"]
+
+
+def test_the_cmdlets_and_their_parameters_are_as_recorded(run):
+    script = """
+        $common = [Management.Automation.PSCmdlet]::CommonParameters
+        foreach ($command in Get-Command -Module Waypost) {
+            $command.Parameters.Keys | Where-Object { $_ -notin $common } |
+                ForEach-Object { "$command -$_" }
+        }
+    """
+    assert_recorded("powershell.txt", run(script))

@@ -34,15 +34,15 @@ def test_a_search_finds_by_each_field_and_in_each_state(solo, queue, path):
         "utf-16-le",
         "utf-8-sig",
     ]
-    assert labels(solo, path, "--text-contains", "brød", "--label", "-16", "--count", 1) == [
-        "utf-16"
-    ]
+    assert labels(
+        solo, path, "--text-contains", "brød", "--label-contains", "-16", "--count", 1
+    ) == ["utf-16"]
     assert (
         labels(solo, path, "--text-contains", "хлеб")
         == labels(solo, path, "--id", last)
         == ["Later"]
     )
-    assert labels(solo, path, "--text=-N") == []  # The bytes of 中.
+    assert labels(solo, path, "--text-contains=-N") == []  # The bytes of 中.
     assert labels(solo, path, "--correlation-id", "c") == ["plain"]
     with queue.consume(correlation_id="c") as messages:
         next(messages)

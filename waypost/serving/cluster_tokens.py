@@ -114,10 +114,11 @@ class ClusterTokens(Tokens):
 
             # The description's own jwks_uri may be outside the cluster.
             issuer = (await get("/.well-known/openid-configuration"))["issuer"]
-            fetched = {"version": _VERSION, "issuer": issuer, "keys": await get("/openid/v1/jwks")}
-        if fetched != self._known:
-            self._adopt(fetched)
+            keys = await get("/openid/v1/jwks")
+        await self.remember(issuer, keys)
+
+    async def remember(self, issuer: str, keys: object) -> None:
+        if (known := {"version": _VERSION, "issuer": issuer, "keys": keys}) != self._known:
+            self._adopt(known)
             log.info("Loaded the cluster's token keys, of the issuer %s", issuer)
-            await asyncio.to_thread(
-                replace_files, (self._file, json.dumps(fetched).encode(), 0o600)
-            )
+            await asyncio.to_thread(replace_files, (self._file, json.dumps(known).encode(), 0o600))
