@@ -44,6 +44,8 @@ class Database:
         self._refill_reserve()
         # So that only a commit writes, and nothing else waits for a stalled disk.
         db.pragma("cache_spill", False)
+        # Otherwise SQLite compiles a query again for each value that might suit a partial index.
+        db.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
 
     @property
     def in_transaction(self) -> bool:
