@@ -228,7 +228,7 @@ async def queue_manager(data: Path, settings: Settings) -> AsyncIterator[None]:
             edge_authorities=authority.certificates,
             own_edge=name if is_edge else "",
         )
-        serve_http = partial(http.protocol, identity, endpoint)
+        serve_http = partial(http.serve, identity, endpoint)
         server = serving(endpoint, served, trust, router, is_open=False, http=serve_http)
         dispatcher = await stack.enter_async_context(server)
         if uplink:

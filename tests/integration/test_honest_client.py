@@ -14,6 +14,7 @@ import grpc
 import pytest
 
 from tests.helpers import in_background, numbered, refused, texts
+from tests.lab.http import Http
 from tests.lab.launch import launcher
 from tests.lab.process import eventually, free_address
 from tests.lab.secure import Authority
@@ -148,6 +149,20 @@ def test_a_receive_held_up_by_unread_answers_says_so(lab):
         eventually(refusal)
         done.set()
         answers.cancel()
+
+
+def test_an_https_reply_counts_as_unread_until_it_has_gone(lab):
+    authority = Authority(lab.folder / "certs")
+    machine = lab.machine("m", start=False, UNREAD_BYTES_PER_CALLER=2**20)
+    lab.start(authority.protect(machine, MACHINES))
+    (queue := machine.client.open(machine.client.create_queue(Q).path)).send(bytes(30 * 2**20))
+    stalled = Http(machine.address, **authority.files("root"))
+    stalled.connection.request("GET", f"/v1/messages?name={Q}")
+    reply = stalled.connection.getresponse()
+    with refused("INSUFFICIENT_RESOURCES", "have not been read yet"):
+        queue.peek(0)
+    reply.read()
+    assert len(queue.peek(30).body) == 30 * 2**20
 
 
 def test_a_timed_receive_gives_up_on_a_silent_line_without_blaming_a_missing_daemon(

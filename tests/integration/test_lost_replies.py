@@ -124,17 +124,25 @@ def test_closing_the_client_under_an_unanswered_commit_keeps_its_outcome(lab, so
     assert sorted(texts(queue.browse())) == ["after", "order"]
 
 
-@pytest.mark.parametrize("part", ["", ";later"])
-def test_a_receive_that_is_cancelled_as_its_client_closes_loses_nothing(proxy, client, queue, part):
-    queue.send("MARKER" + queue.format_name)
+def ack_of(message):
+    return pb.Settlement(verdict=pb.VERDICT_ACK, lookup_ids=[message.lookup_id]).SerializeToString()
+
+
+@pytest.mark.parametrize("part", ["", ";later", ";JOURNAL"])
+def test_a_receive_that_is_cancelled_as_its_client_closes_loses_nothing(lab, part):
+    proxy, client = lab.proxy(machine := lab.machine("m")), machine.client
+    queue = client.open(client.create_queue("./private$/q", journal=part == ";JOURNAL").path)
+    queue.send("order", dead_letter=False)
     name = queue.format_name + part
-    if part:
+    if part == ";later":
         client.move(queue.format_name, name)
+    elif part:
+        queue.receive(0)
 
     async def main():
         async with aio.Client(proxy.address, timeout=40) as far:
             opened = await far.open(name)
-            proxy.trap(pb.SessionRequest(commit={"finish": True}).SerializeToString()[-2:], "reply")
+            proxy.trap(ack_of(next(client.open(name).browse())), "reply")
             receiving = asyncio.create_task(opened.receive())
             await asyncio.to_thread(eventually, lambda: not client.open(name).depth())
             receiving.cancel()
@@ -142,6 +150,8 @@ def test_a_receive_that_is_cancelled_as_its_client_closes_loses_nothing(proxy, c
         assert receiving.cancelled()
 
     asyncio.run(main())
-    # A subqueue takes no sends.
-    found = texts(client.open(DEAD if part else name).browse())
-    assert found.count("MARKER" + queue.format_name) == 1
+    if part:  # Only a queue itself takes sends.
+        assert (contents(client, DEAD), client.retry()) == (["order"], 1)
+    found = contents(client, queue.format_name), contents(client, DEAD)
+    assert found == (([], ["order"]) if part == ";JOURNAL" else (["order"], []))
+    assert all(each.dead_letter for each in queue.browse())

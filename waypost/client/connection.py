@@ -137,11 +137,10 @@ class Connection:
         )
         """Alternatives for one machine. Each new channel takes the next."""
         self.address = ",".join(self._addresses)
-        if isinstance(timeout, _Default):
-            timeout = timeout_or(timeout)
-        self.timeout = values.argument("timeout", values.seconds, timeout)
         self.fail_fast = isinstance(timeout, _Default)
         """Whether a read gives up near its own timeout while the queue manager is down."""
+        timeout = timeout_or(timeout) if isinstance(timeout, _Default) else timeout
+        self.timeout = values.argument("timeout", values.seconds, timeout)
         self.closed = False
         self.pace = Pace()
         self._stubs: WatchedStubs | None = None

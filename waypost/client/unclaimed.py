@@ -13,13 +13,18 @@ from waypost.client.message import Message, outbound
 from waypost.client.pool import Sessions
 from waypost.client.reading import Read
 from waypost.client.sending import sending
+from waypost.client.session import Session
 from waypost.model.errors import MQError
+from waypost.model.grammar import parse_name
 from waypost.model.messages import Selector
+from waypost.model.names import JOURNAL
+from waypost.v1 import messaging_pb2 as pb
 from waypost.wire.messages import unpack_refusal
 
 log = logging.getLogger("waypost")
 
 _SECONDS_KEPT = 1.0
+_NO_QUEUE = "DIRECT=OS:.\\private$\\copy from a journal"
 
 
 class Unclaimed:
@@ -54,23 +59,31 @@ class Unclaimed:
             if message in self._kept[key]:
                 self._kept[key].remove(message)
                 try:
-                    await self._send(read.name, message)
+                    await self._return(read.name, message)
                 except MQError as error:
                     self._kept[key].append(message)
                     log.error("Message %s is lost unless a receive takes it. %s", message.id, error)
         if not self._kept[key]:
             del self._kept[key]
 
-    async def _send(self, name: str, message: Message) -> None:
+    async def _return(self, name: str, message: Message) -> None:
         """If its queue refuses it, as a full one or a subqueue does, it becomes a dead letter."""
-        single = bool(message.transaction_id)
-        with self._sessions.borrow() as session:
-            (sent,) = (
-                await session.commit(sends=[sending(name, [outbound(message)], single)])
-            ).sent
-            if not sent.accepted and not session.is_first_release:
-                letter = outbound(message, {"dead_letter": True, "acknowledge": None})
-                send = sending(message.destination, [letter], single) | {"as_dead_letters": True}
-                (sent,) = (await session.commit(sends=[send])).sent
+        session, sent = await self._send(name, message)
+        if not sent.accepted and not session.is_first_release:
+            # A retry of a journal's copy must not deliver the original again.
+            is_a_copy = parse_name(name).suffix == JOURNAL
+            _, sent = await self._send(
+                _NO_QUEUE if is_a_copy else message.destination, message, True
+            )
         if not sent.accepted:
             raise unpack_refusal(sent.refusal)
+
+    async def _send(
+        self, name: str, message: Message, as_dead_letter: bool = False
+    ) -> tuple[Session, pb.Sent]:
+        # Its sender has had the acknowledgements that it asked for.
+        again = outbound(message, {"dead_letter": True, "acknowledge": None})
+        send = sending(name, [again], single=bool(message.transaction_id))
+        with self._sessions.borrow() as session:
+            response = await session.commit(sends=[send | {"as_dead_letters": as_dead_letter}])
+        return session, response.sent[0]

@@ -1,18 +1,19 @@
 """The daemon's port. It ends TLS, records who has connected, and tells gRPC from HTTP.
 
 gRPC for Python cannot share a port. It can demand a client certificate or not ask for one, but
-cannot make it optional. So connections are accepted here. gRPC's are relayed to it over a private
-socket, and HTTP's are handed over as they are.
+cannot make it optional. So connections are accepted here, and their bytes are passed on over
+private sockets. That also gives HTTP backpressure: uvloop's TLS would take a large reply whole.
 """
 
 import asyncio
 import logging
+import socket
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from secrets import token_hex
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from waypost.model import limits, values
 from waypost.model.callers import EDGES
@@ -26,8 +27,8 @@ from waypost.serving.trust import Trust
 
 log = logging.getLogger("waypost")
 
-ServeHttp = Callable[[str], asyncio.Protocol]
-"""Gives the protocol for a new connection, whose calls are to give this name for their peer."""
+ServeHttp = Callable[[socket.socket, str], Coroutine[Any, Any, None]]
+"""Takes over a connection, whose calls are to give this name for their peer."""
 
 _SECONDS_TO_BEGIN = 20
 # Each call of a revoked caller is refused with the reason, and then its connection is closed.
@@ -44,70 +45,43 @@ class _Peer(NamedTuple):
 
 
 class _End(asyncio.Protocol):
-    """One connection. It keeps what comes until `hand_to` says which protocol is to have it."""
+    """Half of a relay. It stops reading while the other half cannot write."""
 
     transport: asyncio.Transport
+    other: "_End | None" = None
     abort: asyncio.TimerHandle | None = None
 
-    def __init__(
-        self, changed: asyncio.Event, on_connection: Callable[["_End"], None] = lambda end: None
-    ) -> None:
+    def __init__(self, on_connection: Callable[["_End"], None] = lambda end: None) -> None:
         self.early: list[bytes] = []
-        self.changed = changed
-        """Early data has come, or the connection has closed."""
+        self.changed = asyncio.Event()
+        """Early data has come, or one of the two halves has closed."""
         self._on_connection = on_connection
-        self._owner: asyncio.Protocol | None = None
-
-    def hand_to(self, owner: asyncio.Protocol) -> None:
-        if not self.transport.is_closing():
-            self._owner = owner
-            owner.connection_made(self.transport)
-            if self.early:
-                owner.data_received(b"".join(self.early))
-                self.early.clear()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._on_connection(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._owner:
-            self._owner.data_received(data)
-        else:
+        if not self.other:
             self.early.append(data)
             self.changed.set()
+        elif not self.other.transport.is_closing():
+            self.other.transport.write(data)
 
     def pause_writing(self) -> None:
-        if self._owner:
-            self._owner.pause_writing()
+        if self.other:
+            self.other.transport.pause_reading()
 
     def resume_writing(self) -> None:
-        if self._owner:
-            self._owner.resume_writing()
+        if self.other:
+            self.other.transport.resume_reading()
 
     def connection_lost(self, error: Exception | None) -> None:
         self.changed.set()
         if self.abort:
             self.abort.cancel()
-        if self._owner:
-            self._owner.connection_lost(error)
-
-
-class _Relay(asyncio.Protocol):
-    """Writes what comes to another connection. That one is not read while this one is full."""
-
-    def __init__(self, other: asyncio.Transport) -> None:
-        self._other = other
-
-    def data_received(self, data: bytes) -> None:
-        if not self._other.is_closing():
-            self._other.write(data)
-
-    def pause_writing(self) -> None:
-        self._other.pause_reading()
-
-    def resume_writing(self) -> None:
-        self._other.resume_reading()
+        if self.other:
+            self.other.changed.set()
 
 
 class Proxy:
@@ -122,7 +96,7 @@ class Proxy:
         self._tls = ServerTls(credentials, rules) if credentials else None
         self._is_open = True
         self._peers: dict[str, _Peer] = {}
-        self._serving: dict[asyncio.Task[None], Certificate | None] = {}
+        self._relays: dict[asyncio.Task[None], Certificate | None] = {}
         self._of_edges: dict[str, list[asyncio.Task[None]]] = {}
         self._next_warning: dict[str, float] = {}
 
@@ -142,7 +116,7 @@ class Proxy:
     async def listening(self, address: str) -> AsyncIterator[None]:
         self._inner.hide()
         server = await asyncio.get_running_loop().create_server(
-            lambda: _End(asyncio.Event(), self._accept),
+            lambda: _End(self._accept),
             *values.host_and_port(address),
             backlog=1024,
             ssl=self._tls.context if self._tls else None,
@@ -155,14 +129,14 @@ class Proxy:
         finally:
             self._is_open = False
             server.close()
-            for task in self._serving:
-                task.cancel()
-            await asyncio.gather(*self._serving, return_exceptions=True)
+            for relay in self._relays:
+                relay.cancel()
+            await asyncio.gather(*self._relays, return_exceptions=True)
 
     def _close_revoked(self) -> None:
-        for task, certificate in self._serving.items():
+        for relay, certificate in self._relays.items():
             if certificate and self._trust.revocations.refusal(certificate):
-                task.cancel()
+                relay.cancel()
 
     def _accept(self, outer: _End) -> None:
         if not self._is_open:  # It was in mid-handshake when the daemon began to stop.
@@ -174,15 +148,15 @@ class Proxy:
             return
         fields = outer.transport.get_extra_info("peercert")
         certificate = certificate_from(fields) if fields else None
-        self._serving[task := asyncio.create_task(self._serve(outer, certificate))] = certificate
-        task.add_done_callback(self._serving.pop)
-        task.add_done_callback(lambda _: _close(outer))
+        self._relays[relay := asyncio.create_task(self._relay(outer, certificate))] = certificate
+        relay.add_done_callback(self._relays.pop)
+        relay.add_done_callback(lambda _: _close(outer))
         # A stolen key that is revoked must not push out the connection of its replacement.
         if certificate and EDGES in certificate.groups and not self._is_revoked(certificate):
             own = [
                 each for each in self._of_edges.get(certificate.name.lower(), ()) if not each.done()
             ]
-            self._of_edges[certificate.name.lower()] = [*own, task]
+            self._of_edges[certificate.name.lower()] = [*own, relay]
             for oldest in own[: max(len(own) + 1 - limits.EDGE_CONNECTIONS, 0)]:
                 oldest.cancel()
 
@@ -199,34 +173,36 @@ class Proxy:
         self._trust.expiries.saw(certificate)
         return certificate.expires.timestamp() - time.time()
 
-    async def _serve(self, outer: _End, certificate: Certificate | None) -> None:
+    async def _relay(self, outer: _End, certificate: Certificate | None) -> None:
+        loop, inner, peer = asyncio.get_running_loop(), _End(), ""
         host, port, *_ = outer.transport.get_extra_info("peername") or ("", 0)
-        known, peer, ends = _Peer(values.join_address(host, port), certificate), "", [outer]
         try:
-            if self._http and await _speaks_http(outer):
-                self._peers[peer := f"http {token_hex()}"] = known
-                outer.hand_to(self._http(peer))
+            if http := self._http if self._http and await _speaks_http(outer) else None:
+                (connection, theirs), peer = socket.socketpair(), f"http {token_hex()}"
             else:
                 connection, peer = self._inner.connect()
-                self._peers[peer] = known
-                _, inner = await asyncio.get_running_loop().create_unix_connection(
-                    lambda: _End(outer.changed), sock=connection
-                )
-                ends.append(inner)
-                outer.hand_to(_Relay(inner.transport))
-                inner.hand_to(_Relay(outer.transport))
+            self._peers[peer] = _Peer(values.join_address(host, port), certificate)
+            if http:
+                await http(theirs, peer)
+            await loop.create_unix_connection(lambda: inner, sock=connection)
+            outer.other, inner.other = inner, outer
+            for end in (outer, inner):
+                end.data_received(b"".join(end.early))
+                end.early.clear()
             async with asyncio.timeout(self._seconds_allowed(certificate)):
-                while not any(end.transport.is_closing() for end in ends):
+                while not (outer.transport.is_closing() or inner.transport.is_closing()):
                     outer.changed.clear()
                     await outer.changed.wait()
+            if http:
+                _close(outer, _SECONDS_TO_CLOSE_AFTER_HTTP)
         except TimeoutError:
             log.debug("Closed a connection that said nothing, or whose certificate is out of date")
         except OSError as error:
             warn(self._next_warning, "", f"Turning connections away: {error.strerror or error}.")
         finally:
             self._peers.pop(peer, None)
-            for end in ends[1:]:
-                end.transport.close()
+            if hasattr(inner, "transport"):
+                inner.transport.close()
 
 
 def _alpn_protocol(end: _End) -> str | None:

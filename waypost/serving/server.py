@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,11 +58,11 @@ async def serving(
     trust: Trust,
     router: Router | None = None,
     is_open: bool = True,
-    http: Callable[[Dispatcher, str], asyncio.Protocol] | None = None,
+    http: Callable[[Dispatcher, socket.socket, str], Coroutine[Any, Any, None]] | None = None,
 ) -> AsyncIterator[Dispatcher]:
     """Serves these servicers, each under its service's name."""
     inner = InnerSocket(endpoint.data)
-    serve_http = (lambda peer: http(dispatcher, peer)) if http else None
+    serve_http = (lambda connection, peer: http(dispatcher, connection, peer)) if http else None
     proxy = Proxy(endpoint.credentials, inner, trust, serve_http)
     certificate_of = proxy.certificate_of if endpoint.credentials else None
     authenticator = Authenticator(certificate_of, endpoint.tokens, trust, endpoint.takes_anonymous)

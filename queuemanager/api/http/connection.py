@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from http import HTTPStatus
 from typing import Any
 
@@ -58,20 +59,29 @@ class _HasEnough(ConnectionError):
 class Connection:
     def __init__(self, me: Identity, endpoint: Endpoint, dispatcher: Dispatcher, peer: str) -> None:
         self._me, self._endpoint, self._dispatcher, self._peer = me, endpoint, dispatcher, peer
-        sizes: dict[str, Any] = {"max_line_size": _LONGEST_LINE, "max_field_size": 16 * limits.KIB}
-        self.protocol = web.Server(self._answer, **SERVER_OPTIONS, **sizes)()
-        self._too_slow = asyncio.get_running_loop().call_later(_SECONDS_OF_SILENCE, self._give_up)
+        self._too_slow: asyncio.TimerHandle | None = None
 
-    def _give_up(self) -> None:
-        """aiohttp would wait for ever for the rest of a first request's headers."""
-        if (transport := self.protocol.transport) and not transport.is_closing():
-            body = json.dumps(_problem(408, _too_slow()))
-            head = f"Content-Type: {_PROBLEM}\r\nContent-Length: {len(body)}"
-            transport.write(f"HTTP/1.1 408 Request Timeout\r\n{head}\r\n\r\n{body}".encode())
-            transport.close()
+    async def begin(self, connection: socket.socket) -> None:
+        sizes: dict[str, Any] = {"max_line_size": _LONGEST_LINE, "max_field_size": 16 * limits.KIB}
+        server, loop = (
+            web.Server(self._answer, **SERVER_OPTIONS, **sizes),
+            asyncio.get_running_loop(),
+        )
+
+        def give_up() -> None:
+            """aiohttp would wait for ever for the rest of a first request's headers."""
+            if not transport.is_closing():
+                body = json.dumps(_problem(408, _too_slow()))
+                head = f"Content-Type: {_PROBLEM}\r\nContent-Length: {len(body)}"
+                transport.write(f"HTTP/1.1 408 Request Timeout\r\n{head}\r\n\r\n{body}".encode())
+                transport.close()
+
+        self._too_slow = loop.call_later(_SECONDS_OF_SILENCE, give_up)
+        transport, _ = await loop.connect_accepted_socket(server, connection)
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._too_slow.cancel()
+        if self._too_slow:
+            self._too_slow.cancel()
         try:
             self._require_no_other_site(request)
             if (request.method, request.path) == ("GET", description.PATH):
