@@ -70,12 +70,11 @@ async def serving(
     if is_open:
         dispatcher.is_open.set()
     guards = [] if endpoint.takes_anonymous else [_GuardedReflection(authenticator)]
-    handlers = [_GrpcHandlers(dispatcher)]
-    server = grpc.aio.server(handlers=handlers, interceptors=guards, options=SERVER_OPTIONS)
+    handlers = _GrpcHandlers(dispatcher)
+    server = grpc.aio.server(handlers=[handlers], interceptors=guards, options=SERVER_OPTIONS)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    tunnels = _Tunnels(dispatcher, endpoint.compression)
-    services = {**services, "TunnelService": tunnels}
+    services = {**services, "TunnelService": _Tunnels(dispatcher, endpoint.compression)}
     names = [f"waypost.v1.{name}" for name in services]
     for name, servicer in zip(names, services.values(), strict=True):
         dispatcher.add(name, servicer)
@@ -90,7 +89,7 @@ async def serving(
         try:
             server.add_insecure_port(address)
             await server.start()
-            stack.push_async_callback(tunnels.end)
+            stack.push_async_callback(handlers.end_calls)
             # Streams never end by themselves, and every client can resume, so the grace is short.
             stack.push_async_callback(server.stop, grace=0.2)
             await stack.enter_async_context(proxy.listening(endpoint.listen))
@@ -106,6 +105,14 @@ async def serving(
 @dataclass
 class _GrpcHandlers(grpc.GenericRpcHandler):
     dispatcher: Dispatcher
+    _calls: "WeakSet[asyncio.Task[Any]]" = field(default_factory=WeakSet)
+
+    async def end_calls(self) -> None:
+        """gRPC stops without waiting for them, and one may wait for a commit that never comes."""
+        for task in (tasks := list(self._calls)):
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=1)
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata)
@@ -113,6 +120,7 @@ class _GrpcHandlers(grpc.GenericRpcHandler):
             return None
 
         async def serve(request: Any, context: Context) -> None:
+            self._calls.add(cast("asyncio.Task[Any]", asyncio.current_task()))
             failure = await self.dispatcher.serve(
                 handler, context.peer(), metadata, request, context.write
             )
@@ -154,17 +162,8 @@ class _GuardedReflection(grpc.aio.ServerInterceptor):
 class _Tunnels:
     dispatcher: Dispatcher
     compression: bool
-    _serving: "WeakSet[asyncio.Task[Any]]" = field(default_factory=WeakSet)
-
-    async def end(self) -> None:
-        """A call in a tunnel may wait for a commit that will never come."""
-        for task in (tasks := list(self._serving)):
-            task.cancel()
-        if tasks:
-            await asyncio.wait(tasks, timeout=1)
 
     async def OpenTunnel(self, frames: AsyncIterator[TunnelFrame], call: Call) -> None:
-        self._serving.add(cast("asyncio.Task[Any]", asyncio.current_task()))
         serve = partial(self.dispatcher.serve_in_tunnel, (call.caller, call.certificate))
         tunnel = Tunnel(False, self.compression, serve)
         tunnel.most_bytes = limits.EDGE_BYTES_IN_CALLS if call.caller.edge else None

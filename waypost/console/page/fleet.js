@@ -128,8 +128,7 @@ export function Machine({ name = "" }) {
   const found = useCall("machine", { name });
   const { state, reason, age, address, version, active_address, standbys, warnings, missing } =
     found.data ?? {};
-  const lost = (each) =>
-    `${counted(each.count, "message")} from ${each.origin} to ${each.queue}`;
+  const lost = (each) => `${counted(each.count, "message")} from ${each.origin} to ${each.queue}`;
   const facts = {
     address,
     version,
