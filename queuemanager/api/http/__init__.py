@@ -1,6 +1,9 @@
 """The HTTP API. Each route becomes a gRPC method's call, so the same rules hold for both."""
 
+import asyncio
 import socket
+import sys
+from importlib import import_module
 
 from queuemanager.engine.identity import Identity
 from waypost.serving.calls import Dispatcher
@@ -10,7 +13,9 @@ from waypost.serving.server import Endpoint
 async def serve(
     me: Identity, endpoint: Endpoint, dispatcher: Dispatcher, connection: socket.socket, peer: str
 ) -> None:
-    # A machine that gets no such call never pays for aiohttp.
+    # A machine that gets no such call never pays for aiohttp, and no other call waits for it.
+    if (module := f"{__name__}.connection") not in sys.modules:
+        await asyncio.to_thread(import_module, module)
     from queuemanager.api.http.connection import Connection
 
     await Connection(me, endpoint, dispatcher, peer).begin(connection)
