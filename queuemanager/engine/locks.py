@@ -78,6 +78,8 @@ class Locks:
 
     def extend(self, ids: Iterable[int], until: int | None) -> None:
         for each in ids:
+            # After a rollback, the earlier deadline must be looked at in time again.
+            self._changes.undo.append(partial(self._note_deadline, self.holds[each]))
             self._changes.assign(self.holds, each, hold := replace(self.holds[each], until=until))
             self._note_deadline(hold)
 

@@ -275,15 +275,18 @@ class Model:
 
     # Time
 
+    def _places_with_timers(self):
+        return [p for p in self.lists if self.facts.get(("purging", p), 0) <= self.now]
+
     def pass_time(self):
-        for place in list(self.lists):
-            outgoing = isinstance(place, str)
-            if self.facts.get(("purging", place), 0) > self.now:
-                continue
-            deleted = not outgoing and place[0] and not self.queue_with_id(place[0])
+        # Leases end first, since that may start a poison subqueue, where messages expire too.
+        for place in self._places_with_timers():
             for message in self.at(place):
                 if message.holder and message.holder.lease and message.leased_until <= self.now:
                     self.release(place, message)
+        for place in self._places_with_timers():
+            outgoing = isinstance(place, str)
+            deleted = not outgoing and place[0] and not self.queue_with_id(place[0])
             for message in self.at(place):
                 overdue = message.expires is not None and message.expires <= self.now
                 if message.holder or (outgoing and message.in_flight):

@@ -38,6 +38,10 @@ def test_it_agrees_on_postgres_where_a_crash_loses_the_cache(postgres, seed):
     assert len(loads) > 2 * len(leases)
 
 
+def test_a_lease_ends_in_time_after_its_extension_was_rolled_back():
+    assert simulate(245)
+
+
 def test_a_seed_replays_exactly():
     assert simulate(11, 1000) == simulate(11, 1000) != simulate(12, 1000)
 
