@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from queuemanager.cluster.edge_authority import NAME_PREFIX, EdgeAuthority
 from queuemanager.cluster.peers import Peers
@@ -20,9 +20,6 @@ from waypost.serving.authorisation import log_audit
 from waypost.serving.revocations import Revocations
 from waypost.v1 import trust_pb2 as pb
 from waypost.wire.credentials import Credentials
-
-if TYPE_CHECKING:
-    pass
 
 _SECONDS_TO_REPEAT_A_JOIN = 7 * limits.INVITATION_SECONDS
 _MOST_NAMED = 20

@@ -71,10 +71,8 @@ class Unclaimed:
         session, sent = await self._send(name, message)
         if not sent.accepted and not session.is_first_release:
             # A retry of a journal's copy must not deliver the original again.
-            is_a_copy = parse_name(name).suffix == JOURNAL
-            _, sent = await self._send(
-                _NO_QUEUE if is_a_copy else message.destination, message, True
-            )
+            meant_for = _NO_QUEUE if parse_name(name).suffix == JOURNAL else message.destination
+            _, sent = await self._send(meant_for, message, as_dead_letter=True)
         if not sent.accepted:
             raise unpack_refusal(sent.refusal)
 

@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import uvloop
 
@@ -17,9 +17,6 @@ from waypost.model.errors import MQError
 from waypost.serving import descriptors
 from waypost.serving.storage import CannotRun, MustRestart
 from waypost.serving.tasks import supervised
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger("waypost")
 
