@@ -14,6 +14,13 @@ from tests.lab.process import eventually
 PREAMBLE = """
 import asyncio, os, signal, subprocess, sys, threading, time, waypost, waypost.aio, waypost.msmq
 address, name = sys.argv[1:]
+
+def unless_an_interrupt(ignored):
+    # Python drops an interrupt that lands in a garbage collector's callback, and prints it.
+    if ignored.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(ignored)
+
+sys.unraisablehook = unless_an_interrupt
 """
 
 
