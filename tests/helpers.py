@@ -23,6 +23,7 @@ from waypost.v1 import (
     trust_pb2,
     tunnel_pb2,
 )
+from waypost.v1 import messaging_pb2 as pb
 
 CLI = [sys.executable, "-m", "waypost.cli.main"]
 DEAD = ".\\DeadLetter$"
@@ -170,3 +171,7 @@ def readiness(daemon):
         return error.code, error.read().decode().strip()
     except OSError as error:
         return 0, str(error)
+
+
+def ack_of(message):
+    return pb.Settlement(verdict=pb.VERDICT_ACK, lookup_ids=[message.lookup_id]).SerializeToString()

@@ -71,11 +71,13 @@ class Session:
         deadline = self._full_time()
         return self._queue(request, deadline, deadline, size)
 
-    def resume(self, session: str, commit: pb.SessionRequest, written: float) -> Answer:
+    def resume(
+        self, session: str, commit: pb.SessionRequest, written: float, size: int = 0
+    ) -> Answer:
         """As a first step: goes on with another driver's session, whose commit has no answer."""
         self._state.continue_from(session, commit)
         deadline = self._full_time() - (time.monotonic() - written)
-        answer = self._queue(commit, deadline, deadline)
+        answer = self._queue(commit, deadline, deadline, size)
         for step in self._commits:
             step.written = written
         return answer
@@ -112,6 +114,10 @@ class Session:
                 if self._runner:
                     await asyncio.wait([self._runner], timeout=1)
         self._fail(closed)
+
+    @property
+    def id(self) -> str:
+        return self._state.begin.session
 
     @property
     def is_free(self) -> bool:
