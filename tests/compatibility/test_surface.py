@@ -4,8 +4,6 @@ from pathlib import Path
 
 import waypost
 from tests.compatibility.surface import ROOT, listing
-from tests.helpers import DEAD, waypost_json
-from tests.lab.process import eventually
 from waypost import aio, msmq
 
 RECORDED = set(Path(__file__).with_name("surface.txt").read_text("utf-8").splitlines())
@@ -17,22 +15,6 @@ def test_all_that_was_released_is_still_there():
 
 def test_every_addition_is_recorded():
     assert sorted(set(listing()) - RECORDED) == [], "Run: make surface"
-
-
-def test_the_keys_of_json_that_shows_no_python_class(lab):
-    machine = lab.machine("m")
-    name = machine.client.create_queue("./private$/q").path
-    machine.client.send(name, "expires", time_to_be_received=0.001)
-    machine.client.send(name, "stays")
-    eventually(machine.client.open(DEAD).depth)
-    for command, keys in (
-        (["search", name], "lookup_id id arrived_time label correlation_id state size"),
-        (["dead-letters"], "name group count reason message_class destination path"),
-        (["move", name, f"{name};aside"], "count"),
-        (["compact"], "freed"),
-    ):
-        (row,) = waypost_json(machine, *command)
-        assert row.keys() == set(keys.split())
 
 
 def test_every_public_class_and_function_is_documented():

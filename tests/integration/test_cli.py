@@ -139,6 +139,12 @@ def test_peek_finds_every_reply_by_either_form_of_an_id(solo, queue, path):
     assert waypost(solo, "peek", path, "--correlation-id", asked, "--count", 0).stdout == b"abc"
 
 
+@pytest.mark.parametrize("given", ["soon", "-1", "nan"])
+def test_a_bad_timeout_variable_is_named(solo, monkeypatch, given):
+    monkeypatch.setenv("WAYPOST_TIMEOUT", given)
+    assert b"WAYPOST_TIMEOUT is a number of seconds" in waypost(solo, "status", status=1).stderr
+
+
 def test_a_load_that_is_cut_off_says_how_many_are_in_doubt(lab, solo, queue, path, monkeypatch):
     monkeypatch.setenv("WAYPOST_TIMEOUT", "0.5")
     (proxy := lab.proxy(solo)).trap("MARKER", "reply")

@@ -21,6 +21,25 @@ def test_another_machines_message_can_be_redirected_to_a_third(lab):
     assert (message.text, message.source_machine) == ("order", b.admin.status().guid)
 
 
+def test_a_transaction_that_is_redirected_under_new_ids_keeps_its_first_and_last(lab):
+    office = SecureCluster(lab)
+    lab.start(gamma := office.machine(lab, "gamma"))
+    a, b = office.alpha.client, office.beta.client
+    first, second = b.create_queue("./q", max_attempts=1), gamma.client.create_queue("./q")
+    with a.transaction() as tx:
+        for label in "abc":
+            a.send(first.format_name, label=label, transaction=tx)
+    with b.open(first.path).consume() as messages:
+        for _ in "abc":
+            next(messages).release()
+    assert b.retry(first.path, to=second.format_name) == 3
+    marks = [
+        (each.label, *(each._is_at(f"{end}_number_in_transaction") for end in ("first", "last")))
+        for each in take(gamma.client, second.path, 3)
+    ]
+    assert marks == [("a", True, False), ("b", False, False), ("c", False, True)]
+
+
 def test_a_renamed_clone_holds_back_the_messages_that_its_original_sends(lab):
     office = SecureCluster(lab)
     original, host = office.alpha, office.beta
