@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -23,7 +24,6 @@ from waypost.v1 import (
     trust_pb2,
     tunnel_pb2,
 )
-from waypost.v1 import messaging_pb2 as pb
 
 CLI = [sys.executable, "-m", "waypost.cli.main"]
 DEAD = ".\\DeadLetter$"
@@ -173,5 +173,11 @@ def readiness(daemon):
         return 0, str(error)
 
 
-def ack_of(message):
-    return pb.Settlement(verdict=pb.VERDICT_ACK, lookup_ids=[message.lookup_id]).SerializeToString()
+async def cancel_late(queue, receive):
+    """Runs an asyncio receive as a task, and cancels it once it has written its acknowledgement."""
+    task = asyncio.create_task(receive)
+    while not any(step.written for session in queue._reading for step in session._commits):
+        assert not task.done()
+        await asyncio.sleep(0)
+    task.cancel()
+    return task

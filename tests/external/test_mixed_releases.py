@@ -1,5 +1,6 @@
 """Release 0.1.0, installed from the project's history, works with this one."""
 
+import asyncio
 import inspect
 import os
 import re
@@ -14,6 +15,7 @@ from google.protobuf import descriptor_pool
 from tests.helpers import (
     DEAD,
     DEAD_TRANSACTIONAL,
+    cancel_late,
     contents,
     drained,
     numbered,
@@ -26,7 +28,7 @@ from tests.helpers import (
 )
 from tests.lab.process import eventually
 from tests.lab.secure import SecureCluster
-from waypost import SINGLE, MessageClass
+from waypost import SINGLE, MessageClass, MQError, aio
 from waypost.wire.errors import NOT_IN_THE_FIRST_RELEASE
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(400)]
@@ -297,3 +299,21 @@ def test_a_backup_by_the_released_daemon_restores(lab, released, tmp_path):
     upgrade(old)
     old.client.send(name, "2000")
     assert texts(take(old.client, name, 2001)) == numbered(2001)
+
+
+def test_a_cancelled_receive_that_the_old_machine_will_not_take_back_stays_in_the_client(
+    lab, released
+):
+    client = (old := old_machine(lab, released)).client
+    client.send(name := client.create_queue(Q).path, "order")
+    client.move(name, f"{name};later")
+
+    async def main():
+        async with aio.Client(old.address, timeout=40) as own:
+            queue = await own.open(f"{name};later")
+            await asyncio.wait([await cancel_late(queue, queue.receive())])
+            with pytest.raises(MQError, match="This client still has them"):
+                await own.close()
+            assert (await queue.receive(0)).text == "order"
+
+    asyncio.run(main())

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.helpers import ack_of, contents, has_waiting_receiver, numbered, texts
+from tests.helpers import contents, has_waiting_receiver, numbered
 from tests.lab.process import eventually
 
 PREAMBLE = """
@@ -114,41 +114,6 @@ def test_ctrl_c_at_any_moment_on_a_websocket_loses_and_doubles_nothing(solo, cli
         interrupts, *got = output_of(process)
     assert int(interrupts) > 0
     assert sorted(got, key=int) == bodies
-
-
-@pytest.mark.parametrize(("lose", "closes"), [("request", True), ("reply", True), ("reply", False)])
-def test_a_cancelled_receive_is_sent_back_once_after_a_long_outage(lab, solo, queue, lose, closes):
-    source = f"""
-        async def main():
-            client = waypost.aio.Client(address, timeout=1)
-            receiving = asyncio.create_task((await client.open(name)).receive())
-            await asyncio.to_thread(input)
-            print(receiving.cancel())
-            await asyncio.wait([receiving])
-            if {closes}:
-                await client.close()
-
-        asyncio.run(main())
-    """
-
-    def wait_for_a_warning():
-        assert any("will try again" in line for line in process.stderr)
-
-    queue.send("order")
-    (proxy := lab.proxy(solo)).trap(ack_of(queue.peek(0)), "reply")
-    with program(proxy, queue, source) as process:
-        eventually(lambda: not queue.depth())
-        print(file=process.stdin, flush=True)
-        assert process.stdout.readline() == "True\n"
-        proxy.trap("order", lose)
-        proxy.cut()
-        wait_for_a_warning()
-        proxy.down()
-        wait_for_a_warning()
-        assert queue.depth() == (lose == "reply")
-        proxy.mend()
-        assert process.wait(60) == 0
-    assert texts(queue.browse()) == ["order"]
 
 
 @pytest.mark.parametrize("block", ["with messages:", "if True:"])

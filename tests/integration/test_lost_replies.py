@@ -1,13 +1,11 @@
 """Whichever half of a call is lost, the client tries again and it takes effect once."""
 
-import asyncio
-
 import pytest
 
-from tests.helpers import DEAD, ack_of, contents, in_background, numbered, refused, texts
+from tests.helpers import contents, in_background, numbered, refused, texts
 from tests.lab.line import Line
 from tests.lab.process import eventually
-from waypost import Client, aio
+from waypost import Client
 from waypost.v1 import messaging_pb2 as pb
 
 
@@ -122,55 +120,3 @@ def test_closing_the_client_under_an_unanswered_commit_keeps_its_outcome(lab, so
     proxy.cut()
     assert (committing.result(60), closing.result(60)) == (None, None)
     assert sorted(texts(queue.browse())) == ["after", "order"]
-
-
-@pytest.mark.parametrize("part", ["", ";later", ";JOURNAL"])
-def test_a_receive_that_is_cancelled_as_its_client_closes_loses_nothing(lab, part):
-    proxy, client = lab.proxy(machine := lab.machine("m")), machine.client
-    queue = client.open(client.create_queue("./private$/q", journal=part == ";JOURNAL").path)
-    queue.send("order", dead_letter=False)
-    name = queue.format_name + part
-    if part == ";later":
-        client.move(queue.format_name, name)
-    elif part:
-        queue.receive(0)
-
-    async def main():
-        async with aio.Client(proxy.address, timeout=40) as far:
-            opened = await far.open(name)
-            proxy.trap(ack_of(next(client.open(name).browse())), "reply")
-            receiving = asyncio.create_task(opened.receive())
-            await asyncio.to_thread(eventually, lambda: not client.open(name).depth())
-            receiving.cancel()
-            asyncio.get_running_loop().call_soon(proxy.cut)
-        assert receiving.cancelled()
-
-    asyncio.run(main())
-    if part:  # Only a queue itself takes sends.
-        assert (contents(client, DEAD), client.retry()) == (["order"], 1)
-    found = contents(client, queue.format_name), contents(client, DEAD)
-    assert found == (([], ["order"]) if part == ";JOURNAL" else (["order"], []))
-    assert all(each.dead_letter for each in queue.browse())
-
-
-def test_a_cancelled_receive_waits_for_room_on_a_full_machine(lab, caplog):
-    proxy = lab.proxy(machine := lab.machine("m", flags=["--quota-kib", "3"]))
-    queue = machine.client.open(machine.client.create_queue("./private$/q").path)
-    queue.send("a" * 2000)
-    ack = ack_of(queue.peek(0))
-
-    async def main():
-        async with aio.Client(proxy.address, timeout=40) as far:
-            opened = await far.open(queue.format_name)
-            proxy.trap(ack, "reply")
-            receiving = asyncio.create_task(opened.receive())
-            await asyncio.to_thread(eventually, lambda: not queue.depth())
-            queue.send("b" * 2000)
-            receiving.cancel()
-            asyncio.get_running_loop().call_soon(proxy.cut)
-
-    program = in_background(asyncio.run, main())
-    eventually(lambda: "is full" in caplog.text or program.done())
-    assert queue.receive(0).text == "b" * 2000
-    program.result(60)
-    assert texts(queue.browse()) == ["a" * 2000]

@@ -105,6 +105,8 @@ def test_closing_waits_for_another_threads_send(lab, solo, queue, path):
     sent = in_background(mine.send, "the last")
     assert way.tripped.wait(60)
     closed = in_background(own.close)
+    with pytest.raises(TimeoutError):
+        closed.result(0.2)
     way.cut()
     closed.result(60)
     assert queue.receive(0).id == sent.result(60)
@@ -142,9 +144,11 @@ def test_a_proxy_that_will_not_pass_it_is_asked_only_once(lab, solo, queue, path
 
 def test_it_is_closed_when_idle(solo, queue, path, monkeypatch):
     monkeypatch.setattr(direct, "_SECONDS_IDLE", 0.05)
+    opened, make = [], direct._Connection
+    monkeypatch.setattr(direct, "_Connection", lambda s: opened.append(make(s)) or opened[-1])
     with Client(solo.address) as own:
         own.open(path).send("x")
-        assert own._direct._last_call and not own._direct._next_opening  # So it was opened.
+        assert len(opened) == 1
         eventually(lambda: not has_websocket(own))
 
 

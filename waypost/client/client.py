@@ -71,10 +71,9 @@ class Client:
         """Lets sends finish, ends waiting receives, and puts back what is still locked."""
         if self._connection.is_forked():
             return
-        for _ in range(2):  # A cancelled receive may leave its messages as its session closes.
-            await self._unclaimed.close()
-            await self._sender.drain()
-            await self._sessions.close()
+        await self._unclaimed.close()
+        await self._sender.drain()
+        await self._sessions.close()
         await self._connection.close()
 
     async def create_queue(

@@ -57,8 +57,8 @@ class Sessions:
             self._timer = self.connection.loop.call_later(_IDLE_SECONDS, self._end_unused)
 
     @contextmanager
-    def borrow(self, new: bool = False) -> Iterator[Session]:
-        session = self.take(new=new)
+    def borrow(self, name: str = "", new: bool = False) -> Iterator[Session]:
+        session = self.take(name, new=new)
         try:
             yield session
         finally:

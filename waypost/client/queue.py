@@ -244,9 +244,6 @@ class Queue:
             messages = await open_transaction._receive(read)
         elif not (messages := self._unclaimed.take(read)):
             messages = await self._take_and_acknowledge(read)
-            if messages and _is_cancelled_as_a_task_of_its_own():
-                self._unclaimed.keep(read, messages)
-                raise asyncio.CancelledError
         if not messages:
             raise read.no_message_error()
         return messages
@@ -261,7 +258,11 @@ class Queue:
                 if epoch != session.epoch:
                     continue
                 # The session stays out of the pool meanwhile, where another call might end it.
-                await _despite_cancellation(ack := session.commit(**acknowledging(response.batch)))
+                if _is_a_task_of_its_own():
+                    ack = await self._unclaimed.acknowledge(session, read, response.batch, messages)
+                else:
+                    ack = session.commit(**acknowledging(response.batch))
+                    await _despite_cancellation(ack)
             try:
                 ack.result()
             except MQError as error:
@@ -379,11 +380,11 @@ async def _despite_cancellation(answer: Answer) -> None:
         task.get_loop().call_soon(again)
 
 
-def _is_cancelled_as_a_task_of_its_own() -> bool:
+def _is_a_task_of_its_own() -> bool:
     task = asyncio.current_task()
     assert task
     receives = (Queue.receive.__code__, Queue.receive_many.__code__)
-    return bool(task.cancelling()) and getattr(task.get_coro(), "cr_code", None) in receives
+    return getattr(task.get_coro(), "cr_code", None) in receives
 
 
 class Gathered(list[Outbound]):

@@ -32,6 +32,10 @@ class Disconnected(Exception):
     """The session's gRPC stream broke, which released its locks and aborted its transaction."""
 
 
+def closed() -> MQError:
+    return MQError(Status.MQ_ERROR_OPERATION_CANCELLED, "The queue or client was closed.")
+
+
 @dataclass(slots=True, eq=False)
 class _Step(Step):
     answer: Answer
@@ -101,10 +105,9 @@ class Session:
 
     async def close(self) -> None:
         """Lets commits finish and ends reads. Locked messages go back, with no attempt counted."""
-        closed = MQError(Status.MQ_ERROR_OPERATION_CANCELLED, "The queue or client was closed.")
-        self.error = self.error or closed
+        self.error = self.error or closed()
         for step in [each for each in self._state.steps.values() if each.request.HasField("read")]:
-            self._finish(step, closed)
+            self._finish(step, closed())
         # `End` erases the stored outcomes, and a commit that is resent needs its own.
         if unanswered := [step.answer for step in self._commits]:
             await asyncio.wait(unanswered)
@@ -113,7 +116,7 @@ class Session:
                 await self.submit(pb.SessionRequest(end=pb.End()))
                 if self._runner:
                     await asyncio.wait([self._runner], timeout=1)
-        self._fail(closed)
+        self._fail(closed())
 
     @property
     def id(self) -> str:
@@ -184,6 +187,11 @@ class Session:
         except MQError as error:
             self._runner = None
             self._fail(error)
+        except asyncio.CancelledError:
+            # As when `asyncio.run` ends. No answer can come now, so nothing must wait for one.
+            self._runner = None
+            self._fail(closed())
+            raise
         self._runner = None
 
     async def _run_stream(self) -> Exception:
