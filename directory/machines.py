@@ -258,8 +258,9 @@ class Machines:
             where = _whereabouts(known)
             raise MQError(
                 Status.MQ_ERROR_MACHINE_EXISTS,
-                f"Machine {known.name} ({known.guid}) is already running {where}, so "
-                f"this data folder is a clone. To make it a machine of its own, {NEW_IDENTITY}.",
+                f"Machine {known.name} ({known.guid}) is already running {where}. In a "
+                f"failover on PostgreSQL that passes by itself. Otherwise this data folder is a "
+                f"clone. To make it a machine of its own, {NEW_IDENTITY}.",
             )
 
 

@@ -16,7 +16,7 @@ from waypost.model.grammar import machine_name, other_names
 from waypost.model.trust import Token
 from waypost.model.values import DEFAULT_PORT, DIRECTORY_PORT
 from waypost.serving import daemon, flags
-from waypost.serving.flags import flag
+from waypost.serving.flags import flag, never_empty_flag
 from waypost.serving.server import Endpoint
 from waypost.serving.storage import CannotRun, locked_folder
 
@@ -77,20 +77,23 @@ def start(
     ] = False,
     hub: Annotated[
         str | None,
-        flag("hub", "Dial only this queue manager, and be dialled by none.", metavar="HOST:PORT,…"),
+        never_empty_flag(
+            "hub", "Dial only this queue manager, and be dialled by none.", "HOST:PORT,…"
+        ),
     ] = None,
     join: Annotated[
         str | None,
-        flag(
-            "join", "Enrol as an edge, with a token from `waypost machine invite`.", metavar="TOKEN"
+        never_empty_flag(
+            "join", "Enrol as an edge, with a token from `waypost machine invite`.", "TOKEN"
         ),
     ] = None,
     postgres: Annotated[
-        str, flag("postgres", "Keep the machine in this database, under its --name.", metavar="URL")
-    ] = "",
+        str | None,
+        never_empty_flag("postgres", "Keep the machine in this database, under its --name.", "URL"),
+    ] = None,
     restore_from: Annotated[
-        Path | None,
-        flag("restore-from", "If the store is empty, start from this backup.", metavar="FILE"),
+        str | None,
+        never_empty_flag("restore-from", "If the store is empty, start from this backup.", "FILE"),
     ] = None,
     replace_lost: Annotated[
         bool,
@@ -134,8 +137,8 @@ def start(
         via=via and flags.checked("via", machine_name, via),
         hub=hubs,
         token=token,
-        postgres=postgres,
-        backup=restore_from,
+        postgres=postgres or "",
+        backup=Path(restore_from) if restore_from else None,
         replace_lost=replace_lost,
         queues=queues,
         also_known_as=flags.checked("also-known-as", other_names, names),

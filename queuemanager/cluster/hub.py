@@ -143,7 +143,8 @@ class Hub:
                 is_other = old.machine.instance != machine.instance or old.tunnel is tunnel
                 if is_other and await old.tunnel.answers(_SECONDS_TO_TELL_A_CLONE):
                     raise _exists(
-                        f"Machine {old.machine.name} ({guid}) is attached already. To make this "
+                        f"Machine {old.machine.name} ({guid}) is attached already. In a failover "
+                        f"on PostgreSQL that passes by itself. Otherwise, to make this "
                         f"data folder a machine of its own, {NEW_IDENTITY}."
                     )
                 old.tunnel.close("it has dialled again")

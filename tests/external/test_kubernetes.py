@@ -170,6 +170,8 @@ def test_a_gateway_takes_the_load_balancers_place():
         ({"office": {"restoreFrom": "volume"}}, "postgres.secret"),
         ({"Office": {}}, "Office"),
         ({"office": {"hub": {"hosts": ["mq.example.com"], "allowFrom": []}}}, "allowFrom"),
+        ({"office": {"hub": {"hosts": ["mq.example.com:443"]}}}, "hosts"),
+        ({"office": {"backups": {"schedule": "hourly"}}}, "schedule"),
     ],
 )
 def test_the_chart_refuses_bad_values(machines, cause):

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pika
 import pytest
 
-from tests.helpers import DEAD, dead_letter, numbered, take, texts
+from tests.helpers import DEAD, dead_letter, numbered, take, texts, waypost
 from tests.lab.brokers import RabbitMQ
 from tests.lab.connector import (
     QUORUM,
@@ -197,6 +197,15 @@ def test_messages_wait_in_order_for_a_target_that_refuses(bridge, obstacle):
     arrived = take(client, inbox, 150)
     assert texts(arrived) == numbered(150)
     assert all(message.response_queue for message in arrived)
+
+
+def test_the_source_is_made_while_its_target_is_still_missing(bridge):
+    bridge.client.delete_queue(bridge.inbox)
+    bridge.start()
+    bridge.logged("QUEUE_NOT_FOUND")
+    bridge.publish("early")
+    bridge.client.create_queue(bridge.inbox)
+    assert texts(take(bridge.client, bridge.inbox, 1)) == ["early"]
 
 
 def test_messages_wait_for_a_queue_manager_that_is_away(lab, rabbit, word):
@@ -454,3 +463,18 @@ def test_a_wrong_password_is_reported_and_not_shown(bridge):
     bridge.lab.add(connector)
     eventually(lambda: "ACCESS_REFUSED" in connector.log)
     assert "Winter" not in connector.log
+
+
+def test_a_wrong_virtual_host_is_named(bridge):
+    connector = Connector(bridge.machine, bridge.rabbit, bridge.word, folder=bridge.lab.folder)
+    connector.url += "typo"
+    bridge.lab.add(connector)
+    eventually(lambda: "no such virtual host" in connector.log)
+
+
+def test_it_refuses_to_run_against_another_machine(lab):
+    directory = lab.directory("ds")
+    here, _ = (lab.machine(name, directory) for name in ("here", "there"))
+    here.client.admin.add_foreign_machine("bunny", connector="there")
+    done = waypost(here, "connector", "rabbitmq", "bunny", "--url", "amqp://127.0.0.1:1/", status=1)
+    assert b"Give its connector machine" in done.stderr

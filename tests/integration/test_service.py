@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import waypost, waypost_json
+from tests.helpers import fails_to_start, waypost, waypost_json
 from tests.lab.process import accepts, free_address
 
 ROOT = Path(__file__).parents[2]
@@ -33,6 +33,16 @@ def test_what_is_built_apart_has_the_same_version():
         "k8s/base/queuemanager.yaml",
     ):
         assert VERSION in (ROOT / file).read_text()
+
+
+@pytest.mark.parametrize("flag", ["postgres", "hub", "join", "restore-from"])
+@pytest.mark.parametrize("is_variable", [False, True])
+def test_an_empty_secret_does_not_start_a_machine_without_it(lab, flag, is_variable):
+    machine = lab.machine("m", flags=[] if is_variable else [f"--{flag}", ""], start=False)
+    if is_variable:
+        machine.environment = {f"WAYPOST_{flag.upper().replace('-', '_')}": ""}
+    fails_to_start(machine, "is empty")
+    assert not machine.data.exists()
 
 
 def test_status_has_each_daemons_version(cluster):

@@ -59,6 +59,11 @@ def rabbitmq(
     if "=" not in foreign:
         if not (machine := admin.registered(shell, foreign)).connector:
             raise invalid(f"{quote(foreign)} is not foreign. See `waypost machine add-foreign`.")
+        if machine.connector != shell.client.admin.status().guid:
+            raise invalid(
+                f"{machine.name}'s messages wait on another machine. Give its connector machine, "
+                f"which `waypost machine show` names, in --server."
+            )
         name = str(ConnectorName(machine.guid))
     shell.client.open(name).depth()
     logs.start(logs.Format.JSON if shell.out.json else logs.Format.TEXT)

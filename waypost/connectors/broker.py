@@ -78,6 +78,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, RuntimeError) and str(error).endswith("> closed"):
         # The libraries' text is an object's repr, with its address in memory and the URL's user.
         return "The connection or channel to RabbitMQ has closed."
+    if "Connection.OpenOk" in str(error):  # aiormq drops RabbitMQ's own reason.
+        return "RabbitMQ has no such virtual host, or this user may not use it."
     return str(error) or type(error).__name__
 
 

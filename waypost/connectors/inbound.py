@@ -54,7 +54,9 @@ class Inbound:
         self._transaction: Single | None
 
     async def run(self, connection: AbstractConnection) -> None:
-        # This comes first, so that nothing is taken while the target is known to be missing.
+        # RabbitMQ drops what is published to no queue, so that must not wait for the target.
+        await broker.declare(connection, self._source)
+        # Nothing is taken while the target is known to be missing.
         await self._open_target()
         self._subscription = subscription = Subscription()
         await subscription.start(connection, self._source)

@@ -62,7 +62,6 @@ class Subscription:
         self._ended: str | None = None
 
     async def start(self, connection: AbstractConnection, queue: str) -> None:
-        await broker.declare(connection, queue)
         channel = await connection.channel(publisher_confirms=False)
         await channel.set_qos(prefetch_count=_PREFETCH)
         channel.close_callbacks.add(lambda _, why: self._end(repr(why)))

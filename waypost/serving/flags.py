@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import signal
 import socket
 from collections.abc import Callable
@@ -26,8 +27,11 @@ log = logging.getLogger("waypost")
 
 def flag(name: str, help: str, **more: Any) -> Any:
     """A flag that is also a variable: `--listen` and `WAYPOST_LISTEN`."""
-    variable = "WAYPOST_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, help=help, **more)
+    return typer.Option(f"--{name}", envvar=_variable(name), help=help, **more)
+
+
+def _variable(name: str) -> str:
+    return "WAYPOST_" + name.upper().replace("-", "_")
 
 
 Data = Annotated[Path, flag("data", "The folder that holds this daemon's data.")]
@@ -44,6 +48,19 @@ def file_flag(name: str, help: str) -> Any:
         return path
 
     return flag(name, help, dir_okay=False, callback=existing)
+
+
+def never_empty_flag(name: str, help: str, metavar: str) -> Any:
+    """For one that says where messages belong, so that an unset secret does not pass for none."""
+
+    def not_empty(given: str | None) -> str | None:
+        # Typer takes an empty variable for one that is not set.
+        text = os.environ.get(_variable(name)) if given is None else given
+        if text is not None and not text.strip():
+            raise typer.BadParameter("is empty. Give it a value, or leave it out.")
+        return given
+
+    return flag(name, help, metavar=metavar, callback=not_empty)
 
 
 def checked(name: str, check: Callable[[object], values.T], value: object) -> values.T:

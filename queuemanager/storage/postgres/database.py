@@ -65,8 +65,9 @@ class Database:
                 raise ValueError
         except (psycopg.Error, ValueError):
             raise CannotRun(
-                "--postgres takes a URL such as postgresql://USER@HOST:PORT/NAME. In a password, "
-                "write / as %2F and @ as %40, or use PGPASSFILE."
+                "--postgres takes a URL such as postgresql://USER@HOST:PORT/NAME. Check the "
+                "spelling of any parameters after a ?. In a password, write / as %2F and @ as "
+                "%40, or use PGPASSFILE."
             ) from None
         self._options: dict[str, Any] = {**_DEFAULTS, **given}
         self._options |= {"application_name": application, "client_encoding": "utf8"}
