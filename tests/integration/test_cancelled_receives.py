@@ -51,7 +51,7 @@ def set_trap(step, lose, proxy, queue):
 def test_it_outlasts_an_outage(lab, solo, queue, step, lose, closes):
     sent = queue.send("order")
     wait = set_trap(step, lose, proxy := lab.proxy(solo), queue)
-    with program(proxy, queue, PROGRAM.format(timeout=0.5, closes=closes)) as process:
+    with program(proxy, queue, PROGRAM.format(timeout=2, closes=closes)) as process:
         wait()
         proxy.down()
         assert any("will try again" in line for line in process.stderr)
@@ -74,6 +74,38 @@ def test_a_program_that_ends_without_closing_waits_for_it(lab, solo, queue, step
         proxy.cut()
         assert process.wait(60) == 0
     assert (texts(eventually(lambda: list(queue.browse()))), queue.depth()) == (["order"], 1)
+
+
+@pytest.mark.parametrize("lose", ["request", "reply"])
+def test_a_worker_that_is_cancelled_as_its_program_ends_gets_it_or_leaves_it(
+    lab, solo, queue, lose
+):
+    source = """
+        async def work(queue):
+            try:
+                print((await queue.receive()).text)
+            finally:
+                await queue.send_many(["goodbye"])
+
+        async def main():
+            client = waypost.aio.Client(address, timeout=600)
+            worker = asyncio.create_task(work(await client.open(name)))
+            await asyncio.to_thread(sys.stdin.read)
+            print("ending")
+
+        asyncio.run(main())
+    """
+    queue.send("order")
+    wait = set_trap("ack", lose, proxy := lab.proxy(solo), queue)
+    with program(proxy, queue, source) as process:
+        wait()
+        process.stdin.close()
+        assert process.stdout.readline() == "ending\n"
+        proxy.cut()
+        got = process.stdout.read().split()
+        assert process.wait(60) == 0
+    eventually(lambda: not solo.client.get_queue(queue.format_name).locked)
+    assert got + texts(queue.browse()) == ["order", "goodbye"]
 
 
 def run(daemon, name, test):
@@ -136,7 +168,7 @@ def test_close_waits_for_room_on_a_full_machine_and_lets_no_receive_begin(lab, c
         await asyncio.to_thread(eventually, lambda: "is full" in caplog.text)
         with refused("OPERATION_CANCELLED"):
             await asyncio.create_task(opened.receive(seek="first"))
-        assert queue.receive(30).text == "b" * 2000
+        assert (await asyncio.to_thread(queue.receive, 30)).text == "b" * 2000
         await closing
 
     run(machine, queue.format_name, test)

@@ -135,6 +135,8 @@ class Consumer:
             elif not self._session.error:
                 settlements = self._settlements(pb.Settlement(verdict=verdict, lookup_ids=ids))
                 await self._session.commit(settlements=settlements, finish=True)
+            elif ids and verdict == pb.VERDICT_ACK:
+                log.warning(_TOO_LATE, self._session.error)
         except MQError as error:
             # Lost locks only cause redelivery. After a failure, the caller has an error already.
             if error.status is not Status.MQ_ERROR_TRANSACTION_SEQUENCE and not failed:

@@ -193,7 +193,8 @@ class Pipeline:
         account = f"The first {self._accepted:,} messages were accepted"
         if self._in_doubt:
             account += f", and the next {self._in_doubt:,} may have been"
-        if error := self._error or (cause if isinstance(cause, MQError) else None):
+        error = self._error or (cause if isinstance(cause, MQError) else None)
+        if error and not isinstance(cause, asyncio.CancelledError):
             failure = MQError(error.status, f"{error.message} {account}.")
             failure.accepted, failure.in_doubt = self._accepted, self._in_doubt
             raise failure from None

@@ -125,7 +125,8 @@ class Session:
     @property
     def is_free(self) -> bool:
         """Whether another call may use it. A step that times out would fail that call too."""
-        return not self.error and not self._state.steps
+        is_ending = self._runner and self._runner.cancelling()
+        return not (self.error or self._state.steps or is_ending)
 
     @property
     def _commits(self) -> list[_Step]:
@@ -148,8 +149,22 @@ class Session:
         self._set_timer(step, due)
         self._wakeup.set()
         if not self._runner:
-            self._runner = self.connection.loop.create_task(self._run())
+            self._start()
         return answer
+
+    def _start(self) -> None:
+        self._runner = self.connection.loop.create_task(self._run())
+        self._runner.add_done_callback(self._on_runner_done)
+
+    def _on_runner_done(self, runner: asyncio.Task[None]) -> None:
+        """`asyncio.run` cancels every task as it ends. Whoever still waits must get an answer."""
+        if runner.cancelled() and runner is self._runner:
+            self._runner = None
+            if any(step.written and not step.answer.cancelled() for step in self._commits):
+                self._on_disconnect()
+                self._start()
+            else:
+                self._fail(closed())
 
     def _set_timer(self, step: _Step, due: float | None) -> None:
         if step.timer:
@@ -187,11 +202,6 @@ class Session:
         except MQError as error:
             self._runner = None
             self._fail(error)
-        except asyncio.CancelledError:
-            # As when `asyncio.run` ends. No answer can come now, so nothing must wait for one.
-            self._runner = None
-            self._fail(closed())
-            raise
         self._runner = None
 
     async def _run_stream(self) -> Exception:
