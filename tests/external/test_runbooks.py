@@ -105,7 +105,7 @@ def test_pods_are_spread_over_zones_and_each_has_only_its_own_key(cluster):
     assert len({each[0] for each in keys.values()}) == 5
     # On a busy computer an etcd member's first start can fail. Its next must work.
     eventually(lambda: all(pod.is_ready for pod in cluster.live("etcd")))
-    assert [pod.name for pod in cluster.live() if pod.crashes and "etcd" not in pod.name] == []
+    assert [pod.name for pod in cluster.live() if pod.crashes > ("etcd" in pod.name)] == []
 
 
 def test_an_application_calls_with_its_service_accounts_token(cluster):

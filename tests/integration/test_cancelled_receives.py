@@ -111,9 +111,9 @@ def test_a_worker_that_is_cancelled_as_its_program_ends_gets_it_or_leaves_it(
 def run(daemon, name, test):
     async def main():
         async with aio.Client(daemon.address, timeout=40) as client:
-            await test(client, await client.open(name))
+            return await test(client, await client.open(name))
 
-    asyncio.run(main())
+    return asyncio.run(main())
 
 
 def test_the_next_receive_gets_the_same_message(solo, queue, monkeypatch):
@@ -138,7 +138,7 @@ def test_what_is_no_queue_leaves_a_dead_letter(lab, part):
         client.move(queue.format_name, name)
     elif part:
         queue.receive(0)
-    run(machine, name, lambda _, opened: cancel_late(opened, opened.receive()))
+    assert run(machine, name, lambda _, opened: cancel_late(opened, opened.receive())).cancelled()
     if part:
         assert (contents(client, DEAD), client.retry()) == (["order"], 1)
     found = contents(client, queue.format_name), contents(client, DEAD)

@@ -14,7 +14,7 @@ from waypost.client.message import Body, Message, Outbound, outbound, received
 from waypost.client.pool import Sessions
 from waypost.client.reading import Read, acknowledging, log_doubt
 from waypost.client.sending import Pipeline, Sender
-from waypost.client.session import Answer, Session
+from waypost.client.session import Answer, Session, wait_to_the_end
 from waypost.client.transaction import Enlistable, Transaction
 from waypost.client.unclaimed import Unclaimed
 from waypost.model import limits, values
@@ -362,7 +362,7 @@ class Queue:
 
 async def _despite_cancellation(answer: Answer) -> None:
     """Waits to the end. A cancellation is then raised at the task's next await instead."""
-    task, cancelled = asyncio.current_task(), False
+    task = asyncio.current_task()
     assert task
 
     def again() -> None:
@@ -371,12 +371,7 @@ async def _despite_cancellation(answer: Answer) -> None:
             task.uncancel()
             task.cancel()
 
-    while not answer.done():
-        try:
-            await asyncio.wait([answer])
-        except asyncio.CancelledError:
-            cancelled = True
-    if cancelled:
+    if await wait_to_the_end(answer):
         task.get_loop().call_soon(again)
 
 

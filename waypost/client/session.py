@@ -36,6 +36,17 @@ def closed() -> MQError:
     return MQError(Status.MQ_ERROR_OPERATION_CANCELLED, "The queue or client was closed.")
 
 
+async def wait_to_the_end(future: "asyncio.Future[Any]") -> bool:
+    """Waits even if its task is cancelled, and says whether it was."""
+    cancelled = False
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            cancelled = True
+    return cancelled
+
+
 @dataclass(slots=True, eq=False)
 class _Step(Step):
     answer: Answer

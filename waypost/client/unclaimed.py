@@ -11,13 +11,13 @@ from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, cast
+from typing import cast
 
 from waypost.client.message import Message, outbound
 from waypost.client.pool import Sessions
 from waypost.client.reading import Read, acknowledging, log_doubt
 from waypost.client.sending import sending
-from waypost.client.session import Answer, Session, closed
+from waypost.client.session import Answer, Session, closed, wait_to_the_end
 from waypost.model.backoff import Backoff
 from waypost.model.errors import MQError
 from waypost.model.grammar import parse_name
@@ -82,7 +82,7 @@ class Unclaimed:
         task.add_done_callback(self._tasks.discard)
         ack = _Commit(pb.SessionRequest(commit=cast(pb.Commit, acknowledging(batch))))
         try:
-            await _wait_to_the_end(answer := session.submit(ack.request))
+            await wait_to_the_end(answer := session.submit(ack.request))
             if not cast("asyncio.Task[object]", asyncio.current_task()).cancelling():
                 return answer
             if not isinstance(error := answer.exception(), MQError):
@@ -109,7 +109,7 @@ class Unclaimed:
             raise failure
 
     async def _stand_by(self, cancelled: "asyncio.Future[_Cancelled | None]") -> None:
-        await _wait_to_the_end(cancelled)
+        await wait_to_the_end(cancelled)
         if not (receive := cancelled.result()):
             return
         key = receive.read.name, receive.read.selector
@@ -184,7 +184,7 @@ class Unclaimed:
                     answer = session.resume(earlier.id, request, time.monotonic(), size)
                 else:
                     answer = session.submit(request, size)
-                await _wait_to_the_end(answer)
+                await wait_to_the_end(answer)
             try:
                 return session, answer.result()
             except MQError as error:
@@ -213,9 +213,3 @@ class Unclaimed:
             f"before it closes. {error.message}",
         )
         log.error("%s", self._failure)
-
-
-async def _wait_to_the_end(future: "asyncio.Future[Any]") -> None:
-    while not future.done():
-        with suppress(asyncio.CancelledError):
-            await asyncio.wait([future])
